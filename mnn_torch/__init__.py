@@ -1,0 +1,1 @@
+"""Alibaba MNN models and operators as ordinary PyTorch modules."""

@@ -1,0 +1,1 @@
+"""MNN's operators as functions and modules."""
