@@ -1,0 +1,5 @@
+"""The real MNN runtime, kept in a child process because a bad graph kills the interpreter."""
+
+from .process import MNNProcess, MNNRuntimeError
+
+__all__ = ["MNNProcess", "MNNRuntimeError"]
