@@ -18,8 +18,11 @@ MAX_EXPANSION = 8
 EXPANSION_SLACK = 1 << 20
 """Bytes allowed on top of ``MAX_EXPANSION``, so that small files may share freely."""
 
-MAX_SPARSITY = 1024
-"""Weights that a sparse layer may declare per byte that it stores."""
+MAX_SPARSITY = 256
+"""Weights that sparse layers may declare per byte stored. The densest packing reaches 227."""
 
 SPARSITY_SLACK = 1 << 24
 """Weights allowed in a file on top of ``MAX_SPARSITY``, for layers that are pruned to nothing."""
+
+MAX_FILE_SIZE = (1 << 31) - 1
+"""Bytes in a model file, which is all that a FlatBuffer can address. Side files may be larger."""

@@ -38,7 +38,7 @@ class Reader:
     def check(self, start: int, size: int) -> None:
         if start < 0 or start + size > self.size:
             raise MNNError(
-                f"truncated or corrupt: it refers to bytes {start:,} to {start + size:,} but has {self.size:,}"
+                f"truncated or corrupt: it needs bytes {start:,} to {start + size:,} but has {self.size:,}"
             )
 
     def spend(self, size: int) -> None:
