@@ -1,1 +1,35 @@
 """MNN's operators as functions and modules."""
+
+from mnn_torch.ops.channel_scale import Scale, scale
+from mnn_torch.ops.depth_space import DepthToSpace, SpaceToDepth, depth_to_space, space_to_depth
+from mnn_torch.ops.interpolation import Interp, Resize, interp, resize
+from mnn_torch.ops.layout import ConvertTensor, convert_tensor, pack_nc4hw4, unpack_nc4hw4
+from mnn_torch.ops.space_batch import (
+    BatchToSpaceND,
+    SpaceBatch,
+    SpaceToBatchND,
+    batch_to_space_nd,
+    space_to_batch_nd,
+)
+
+__all__ = [
+    "BatchToSpaceND",
+    "ConvertTensor",
+    "DepthToSpace",
+    "Interp",
+    "Resize",
+    "Scale",
+    "SpaceBatch",
+    "SpaceToBatchND",
+    "SpaceToDepth",
+    "batch_to_space_nd",
+    "convert_tensor",
+    "depth_to_space",
+    "interp",
+    "pack_nc4hw4",
+    "resize",
+    "scale",
+    "space_to_batch_nd",
+    "space_to_depth",
+    "unpack_nc4hw4",
+]

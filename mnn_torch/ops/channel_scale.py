@@ -1,0 +1,94 @@
+"""Scale: a learnable factor and offset per channel."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from mnn_torch.ops.checks import check_choice, check_count
+from mnn_torch.ops.layout import Layout
+from mnn_torch.ops.tracing import is_eager
+
+
+def scale(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: Layout = "NCHW") -> Tensor:
+    """``x * weight[c] + bias[c]`` on (N, C, ...), or on (N, ..., C) for NHWC. Both vectors have shape (C,).
+
+    MNN's kernel is right only for NC4HW4; here every layout scales its channel axis.
+    See ``source/backend/cpu/CPUScale.cpp``.
+
+    >>> scale(torch.ones(1, 2, 2), torch.tensor([2.0, 3.0]), torch.tensor([0.0, 1.0])).tolist()
+    [[[2.0, 2.0], [4.0, 4.0]]]
+    """
+    check_choice("layout", layout, Layout)
+    if weight.ndim != 1:
+        raise ValueError(f"weight must have shape (C,), got {tuple(weight.shape)}")
+    if bias is not None and bias.shape != weight.shape:
+        raise ValueError(f"bias must have weight's shape {tuple(weight.shape)}, got {tuple(bias.shape)}")
+    axis = x.ndim - 1 if layout == "NHWC" else 1
+    if x.ndim < 2 or x.shape[axis] != weight.shape[0]:
+        wanted = f"(N, ..., {weight.shape[0]})" if layout == "NHWC" else f"(N, {weight.shape[0]}, ...)"
+        raise ValueError(f"Scale in {layout} needs shape {wanted}, got {tuple(x.shape)}")
+    shape = [-1] + [1] * (x.ndim - 1 - axis)
+    weight = weight.view(shape)
+    if bias is None:
+        return x * weight
+    bias = bias.view(shape)
+    if not is_eager(x):
+        return x * weight + bias
+    if x.is_cpu and x.stride(axis) != 1 and bias.dtype == weight.dtype:
+        # The CPU's addcmul is not vectorised when two operands are constant along the innermost axis.
+        return (x * weight).add_(bias)
+    return torch.addcmul(bias, x, weight)
+
+
+class Scale(nn.Module):
+    """Module form of :func:`scale`. ``weight`` starts as ones and ``bias`` as zeros."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        channels: int,
+        bias: bool = True,
+        *,
+        layout: Layout = "NCHW",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("channels", channels)
+        check_choice("layout", layout, Layout)
+        self.channels, self.layout = channels, layout
+        self.weight = nn.Parameter(torch.empty(channels, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(torch.empty_like(self.weight)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    @classmethod
+    def from_batchnorm(
+        cls,
+        norm: nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm,
+        *,
+        layout: Layout = "NCHW",
+    ) -> Self:
+        """The Scale that equals ``norm`` in eval mode, which is what MNN's converter makes of it."""
+        mean, variance = norm.running_mean, norm.running_var
+        if mean is None or variance is None:
+            raise ValueError("from_batchnorm needs running statistics, got track_running_stats=False")
+        module = cls(norm.num_features, layout=layout, device=mean.device, dtype=mean.dtype)
+        with torch.no_grad():
+            deviation = (variance.to(torch.promote_types(variance.dtype, torch.float32)) + norm.eps).sqrt()
+            weight = (1 if norm.weight is None else norm.weight) / deviation
+            bias = (0 if norm.bias is None else norm.bias) - mean * weight
+        module.load_state_dict({"weight": weight, "bias": bias})
+        return module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return scale(x, self.weight, self.bias, layout=self.layout)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, bias={self.bias is not None}, layout={self.layout!r}"

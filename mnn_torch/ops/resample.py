@@ -1,0 +1,151 @@
+"""The resize itself. Per-axis tables define it; the other paths are faster ways to the same numbers."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mnn_torch.ops.layout import from_nchw, to_nchw
+from mnn_torch.ops.sampling import Coordinates, Mode, float32, source_positions, taps
+from mnn_torch.ops.tracing import channels_innermost, holds, is_eager, is_static, known
+
+# Steps of a power of two make every position exact, however the formula for it is arranged.
+_EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
+_REPEATING = (
+    ("nearest", "asymmetric"),
+    ("nearest", "tf_half_pixel"),
+    ("nearest_round", "half_pixel"),
+    ("nearest_round", "pytorch_half_pixel"),
+)
+_SMALL = 2**16  # Below this many output values, one native call beats two faster passes.
+
+
+def resample(
+    x: Tensor,
+    sizes: Sequence[int],
+    scales: Sequence[float | Tensor | None],
+    mode: Mode,
+    coordinates: Coordinates,
+) -> Tensor:
+    """Resize the last ``len(sizes)`` axes of (N, C, ...), keeping the memory format.
+
+    Each axis steps by 1 / scale, or by its input size over its output size where its scale is None.
+    """
+    if mode in ("bilinear", "bicubic") and not x.is_floating_point():
+        raise TypeError(f"mode={mode!r} needs a floating-point input, got {x.dtype}")
+    first = x.ndim - len(sizes)
+    lengths = list(x.shape[first:])
+    if any(holds(n < 1) for n in lengths) or any(holds(m < 1) for m in sizes):
+        raise ValueError(f"a resize needs sizes of at least 1, got {lengths} to {list(sizes)}")
+    scales = [
+        None if coordinates == "align_corners" or _implied(n, m, k) else k
+        for n, m, k in zip(lengths, sizes, scales, strict=True)
+    ]
+    if x.ndim == 4 and first == 2 and all(k is None for k in scales):
+        y = _native(x, sizes, mode, coordinates)
+        if y is not None:
+            return y
+    axes, innermost = list(range(first, x.ndim)), channels_innermost(x)
+    if innermost:
+        axes = [(0, x.ndim - 1, *range(1, x.ndim - 1))[axis] for axis in axes]
+    y = from_nchw(x, "NHWC") if innermost else x
+    if mode in ("bilinear", "bicubic") and x.dtype != torch.float64:
+        y = y.float()
+    for axis, m, k in list(zip(axes, sizes, scales, strict=True))[::-1]:
+        y = _resample_axis(y, axis, m, k, mode, coordinates)
+    return (to_nchw(y, "NHWC") if innermost else y).to(x.dtype)
+
+
+def _implied(n: int, m: int, scale: float | Tensor | None) -> bool:
+    """Whether 1 / scale is n / m anyway."""
+    if scale is None or isinstance(scale, Tensor):
+        return False
+    scale = float32(scale)
+    return scale == int(scale) or (is_static(n) and is_static(m) and n * scale == m)
+
+
+def _native(x: Tensor, sizes: Sequence[int], mode: Mode, coordinates: Coordinates) -> Tensor | None:
+    """The image from one built-in operator, where that gives the same values and is no slower."""
+    pairs = list(zip(x.shape[2:], sizes, strict=True))
+    if (mode, coordinates) in _REPEATING:
+        exact = x.is_floating_point() and all(_exact_multiple(m, n) for n, m in pairs)
+        return F.interpolate(x, list(sizes), mode="nearest") if exact else None
+    if mode != "bilinear" or x.dtype == torch.float64:  # torch would compute float64 positions
+        return None
+    if torch.compiler.is_exporting():
+        if coordinates != "tf_half_pixel" and torch.onnx.is_in_onnx_export():
+            return _onnx_resize(x, sizes, coordinates)
+    elif torch.compiler.is_compiling():
+        return None  # Inductor makes a far better kernel of the tables.
+    elif _infers_on_cpu(x) and x.shape[0] * x.shape[1] * sizes[0] * sizes[1] >= _SMALL:
+        return None
+    centred = coordinates == "half_pixel" or (
+        coordinates == "pytorch_half_pixel" and all(known(m > 1) for m in sizes)
+    )
+    if coordinates == "align_corners" or (
+        centred and all(_exact_multiple(m, n) or _exact_multiple(n, m) for n, m in pairs)
+    ):
+        return F.interpolate(x, list(sizes), mode="bilinear", align_corners=not centred)
+    return None
+
+
+def _exact_multiple(large: int, small: int) -> bool:
+    return any(known(large == small * factor) for factor in _EXACT_FACTORS)
+
+
+def _onnx_resize(x: Tensor, sizes: Sequence[int], coordinates: Coordinates) -> Tensor:
+    """ONNX's own Resize, which has these coordinate modes and which MNN's converter turns into one Interp."""
+    shape = [*x.shape[:2], *sizes]
+    wanted = torch.cat([torch.full((1,), size, dtype=torch.int64, device=x.device) for size in shape])
+    attributes = {"mode": "linear", "coordinate_transformation_mode": coordinates}
+    return torch.onnx.ops.symbolic("Resize", (x, None, None, wanted), attributes, dtype=x.dtype, shape=shape)
+
+
+def _infers_on_cpu(x: Tensor) -> bool:
+    return is_eager(x) and x.is_cpu and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def _resample_axis(
+    x: Tensor, axis: int, m: int, scale: float | Tensor | None, mode: Mode, coordinates: Coordinates
+) -> Tensor:
+    n = x.shape[axis]
+    if mode in ("bilinear", "bicubic") and not isinstance(scale, Tensor) and _infers_on_cpu(x):
+        groups, row = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+        if groups and row >= 4:  # A weighted sum of rows in one pass. It has no second derivative.
+            indices, offsets, factors = _row_tables(groups, n, m, scale, mode, coordinates)
+            rows = x.contiguous().view(groups * n, row)
+            y = F.embedding_bag(indices, rows, offsets, mode="sum", per_sample_weights=factors.to(x.dtype))
+            return y.view(*x.shape[:axis], m, *x.shape[axis + 1 :])
+    positions, weights = taps(source_positions(n, m, scale, coordinates, x.device), n, mode)
+    if not weights:
+        return _select(x, axis, positions[0])
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        # Stacking makes Inductor store the tables instead of working them out again for each pixel.
+        positions, weights = list(torch.stack(positions).unbind()), list(torch.stack(weights).unbind())
+    weights = [weight.to(x.dtype).view(-1, *[1] * (x.ndim - 1 - axis)) for weight in weights]
+    y = _select(x, axis, positions[0]) * weights[0]
+    for index, weight in zip(positions[1:], weights[1:], strict=True):
+        tap = _select(x, axis, index)
+        y = y.addcmul_(tap, weight) if is_eager(x) else y + tap * weight
+    return y
+
+
+def _select(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    if axis == x.ndim - 1 and is_eager(x):  # index_select would copy these one value at a time
+        return x.gather(axis, index.expand(*x.shape[:axis], -1))
+    return x.index_select(axis, index)
+
+
+@functools.lru_cache(maxsize=32)
+def _row_tables(
+    groups: int, n: int, m: int, scale: float | None, mode: Mode, coordinates: Coordinates
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``embedding_bag``'s indices, offsets and weights that turn each group of ``n`` rows into ``m``."""
+    cpu = torch.device("cpu")
+    positions, weights = taps(source_positions(n, m, scale, coordinates, cpu), n, mode)
+    indices = (torch.arange(groups, device=cpu).view(-1, 1, 1) * n + torch.stack(positions, 1)).flatten()
+    offsets = torch.arange(0, len(indices), len(positions), device=cpu)
+    return indices, offsets, torch.stack(weights, 1).flatten().repeat(groups)

@@ -1,0 +1,39 @@
+"""Questions an operator may ask to pick a faster path, without freezing a size that is being traced."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value, statically_known_true
+
+
+def is_static(size: Any) -> bool:
+    """Whether ``size`` is a plain number. ``torch.jit.trace`` hands out sizes as tensors."""
+    return not isinstance(size, Tensor) and has_static_value(size)
+
+
+def known(condition: Any) -> bool:
+    """Whether ``condition`` holds for every value of the symbolic sizes in it."""
+    return not isinstance(condition, Tensor) and statically_known_true(condition)
+
+
+def holds(condition: Any) -> bool:
+    """Whether ``condition`` holds for this call; False when it depends on data that a trace does not have."""
+    return bool(condition) if isinstance(condition, Tensor) else guard_or_false(condition)
+
+
+def channels_innermost(x: Tensor) -> bool:
+    """Whether (N, C, ...) is stored channels last. Unlike ``is_contiguous``, this works under ``vmap``."""
+    return x.ndim > 2 and known(x.stride(1) == 1) and not known(x.stride(-1) == 1)
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether ``x`` is an ordinary tensor, outside every tracer, ``torch.func`` transform and forward AD."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad.unpack_dual(x).tangent is None
+    )
