@@ -2,6 +2,7 @@
 
 from mnn_torch.ops.channel_scale import Scale, scale
 from mnn_torch.ops.depth_space import DepthToSpace, SpaceToDepth, depth_to_space, space_to_depth
+from mnn_torch.ops.image import ImageProcess, Preprocessing, image_process, map_boxes, map_points
 from mnn_torch.ops.interpolation import Interp, Resize, interp, resize
 from mnn_torch.ops.layout import ConvertTensor, convert_tensor, pack_nc4hw4, unpack_nc4hw4
 from mnn_torch.ops.space_batch import (
@@ -16,7 +17,9 @@ __all__ = [
     "BatchToSpaceND",
     "ConvertTensor",
     "DepthToSpace",
+    "ImageProcess",
     "Interp",
+    "Preprocessing",
     "Resize",
     "Scale",
     "SpaceBatch",
@@ -25,7 +28,10 @@ __all__ = [
     "batch_to_space_nd",
     "convert_tensor",
     "depth_to_space",
+    "image_process",
     "interp",
+    "map_boxes",
+    "map_points",
     "pack_nc4hw4",
     "resize",
     "scale",

@@ -1,0 +1,246 @@
+"""ImageProcess: warp, colour conversion and normalisation as ``MNN::CV::ImageProcess`` computes them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mnn_torch.ops.image import colour, upright
+from mnn_torch.ops.image.colour import DestFormat, SourceFormat
+from mnn_torch.ops.image.grid import make_grid
+from mnn_torch.ops.image.matrices import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
+from mnn_torch.ops.image.sampling import sample
+from mnn_torch.ops.image.settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
+from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
+
+Images = Tensor | Sequence[Tensor]
+
+
+def image_process(
+    x: Images,
+    size: int | Sequence[int],
+    *,
+    source_format: SourceFormat = "RGB",
+    dest_format: DestFormat = "RGB",
+    filter: Filter = "bilinear",
+    wrap: Wrap = "clamp",
+    padding_value: int = 0,
+    matrix: Matrix = "stretch",
+    mean: PerChannel = 0.0,
+    normal: PerChannel = 1.0,
+    dtype: torch.dtype = torch.float32,
+    layout: Layout = "NHWC",
+    output_layout: Layout | None = None,
+    source_size: Sequence[int] | None = None,
+    smooth: bool = False,
+) -> Tensor:
+    """Sample images through a matrix, convert their colours and return ``(level - mean) * normal``.
+
+    Each stage rounds to whole levels as MNN does, and gradients pass straight through the roundings to
+    float pixels and to a tensor matrix. See ``source/cv/ImageProcessUtils.cpp``.
+
+    Args:
+        x: A batch, one image without a batch axis, or a list of images of any sizes, which gives one
+            batch. Values are uint8, or floats on the same scale of 0 to 255. A camera frame (``YUV_*``)
+            has one channel and 3H/2 rows.
+        size: The output's (height, width).
+        filter: MNN samples camera frames with "nearest" whatever this says.
+        wrap: Outside the source, "clamp" repeats the edge and "zero" fills with ``padding_value``.
+        matrix: From output (x, y) to source (x, y), with pixel centres on the integers: a name, 3x3 or 2x3
+            numbers, or a tensor, which may hold one matrix for each sample.
+        mean, normal: One number, or one for each channel of ``dest_format``. uint8 output ignores them.
+        output_layout: ``layout`` unless given.
+        source_size: The (height, width) of camera frames that come as flat buffers, as odd sizes must.
+        smooth: Leave out every rounding, so that the gradients are the true ones.
+
+    >>> image = torch.tensor([0, 100, 255], dtype=torch.uint8).view(1, 1, 3, 1)
+    >>> image_process(image, (1, 6), source_format="GRAY", dest_format="GRAY").flatten().tolist()
+    [0.0, 50.0, 100.0, 178.0, 255.0, 255.0]
+    """
+    settings = parse_settings(
+        size, source_format, dest_format, filter, wrap, padding_value, mean, normal, layout, output_layout,
+        source_size, smooth,
+    )  # fmt: skip
+    parsed = parse_matrix(matrix)
+    settings.check(parsed, dtype)
+    return _process(x, parsed, settings, dtype)
+
+
+class ImageProcess(nn.Module):
+    """Module form of :func:`image_process`.
+
+    An ``nn.Parameter`` as ``matrix`` is learned, and ``module(x, matrix)`` replaces the matrix for one
+    call. A float ``dtype`` follows ``module.half()`` and its like; coordinates stay float32.
+
+    >>> process = ImageProcess((224, 224), source_format="BGR", normal=1 / 255, output_layout="NCHW")
+    >>> process([torch.zeros(480, 640, 3, dtype=torch.uint8), torch.zeros(90, 60, 3, dtype=torch.uint8)]).shape
+    torch.Size([2, 3, 224, 224])
+    """
+
+    matrix: FixedMatrix | Tensor
+    _output: Tensor
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        *,
+        source_format: SourceFormat = "RGB",
+        dest_format: DestFormat = "RGB",
+        filter: Filter = "bilinear",
+        wrap: Wrap = "clamp",
+        padding_value: int = 0,
+        matrix: Matrix = "stretch",
+        mean: PerChannel = 0.0,
+        normal: PerChannel = 1.0,
+        dtype: torch.dtype = torch.float32,
+        layout: Layout = "NHWC",
+        output_layout: Layout | None = None,
+        source_size: Sequence[int] | None = None,
+        smooth: bool = False,
+    ) -> None:
+        super().__init__()
+        self.settings = parse_settings(
+            size, source_format, dest_format, filter, wrap, padding_value, mean, normal, layout, output_layout,
+            source_size, smooth,
+        )  # fmt: skip
+        parsed = parse_matrix(matrix)
+        if isinstance(parsed, Tensor) and not isinstance(parsed, nn.Parameter):
+            if parsed.ndim == 2 and not parsed.requires_grad:
+                parsed = parse_matrix(parsed.tolist())
+        self.settings.check(parsed, dtype)
+        if isinstance(parsed, Tensor) and not isinstance(parsed, nn.Parameter):
+            self.register_buffer("matrix", parsed)
+        else:
+            self.matrix = parsed
+        # Holds nothing but the output's dtype, so that casting the module casts that too.
+        self.register_buffer("_output", torch.empty(0, dtype=dtype), persistent=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._output.dtype
+
+    def forward(self, x: Images, matrix: Matrix | None = None) -> Tensor:
+        if matrix is None:
+            return _process(x, self.matrix, self.settings, self.dtype)
+        parsed = parse_matrix(matrix)
+        self.settings.check(parsed, self.dtype)
+        return _process(x, parsed, self.settings, self.dtype)
+
+    def matrix_for(self, source_size: Sequence[int]) -> Tensor:
+        """The matrix that is applied to a source of this (height, width), for :func:`map_boxes` and the like."""
+        source = parse_size("source_size", source_size)
+        return matrix_tensor(self.matrix, source, self.settings.size, self._output.device)
+
+    def extra_repr(self) -> str:
+        s, matrix = self.settings, self.matrix
+        shown = f"tensor{tuple(matrix.shape)}" if isinstance(matrix, Tensor) else repr(matrix)
+        options = [f"{name}={value!r}" for name, value in s._asdict().items() if name != "size" and value]
+        return ", ".join([str(s.size), f"matrix={shown}", *options, f"dtype={self.dtype}"])
+
+
+def _process(x: Images, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
+    if isinstance(x, Tensor):
+        batch = _as_batch(x, s)
+        _check_matrix_count(matrix, batch.shape[0])
+        out = _process_batch(batch, matrix, s, dtype)
+        return out if batch.ndim == x.ndim else out[0]
+    if not isinstance(x, list | tuple) or not all(isinstance(image, Tensor) for image in x):
+        raise TypeError(f"ImageProcess needs a tensor or a list of tensors, got {type(x).__name__}")
+    if not x:
+        raise ValueError("ImageProcess needs at least one image, got an empty list")
+    batches = [_as_batch(image, s) for image in x]
+    counts = [batch.shape[0] for batch in batches]
+    _check_matrix_count(matrix, sum(counts))
+    matrices: Sequence[FixedMatrix | Tensor] = [matrix] * len(batches)
+    if isinstance(matrix, Tensor) and matrix.ndim == 3 and matrix.shape[0] != 1:
+        matrices = matrix.split(counts)
+    return torch.cat([_process_batch(batch, m, s, dtype) for batch, m in zip(batches, matrices, strict=True)])
+
+
+def _as_batch(x: Tensor, s: Settings) -> Tensor:
+    if x.dtype != torch.uint8 and not x.is_floating_point():
+        raise TypeError(f"ImageProcess needs uint8 or float pixels, got {x.dtype}")
+    batch = x.unsqueeze(0) if x.ndim in (1, 3) else x
+    if s.source_size is not None:
+        height, width = s.source_size
+        length = height * width + 2 * ((height + 1) // 2) * ((width + 1) // 2)
+        if batch.ndim < 2 or batch.flatten(1).shape[1] != length:
+            raise ValueError(f"a {height}x{width} frame has {length} values, got shape {tuple(x.shape)}")
+        return batch
+    channels = colour.channels(s.source_format)
+    if batch.ndim != 4 or to_nchw(batch, s.layout).shape[1] != channels:
+        wanted = f"H, W, {channels}" if s.layout == "NHWC" else f"{channels}, H, W"
+        raise ValueError(
+            f"{s.source_format} images in {s.layout} must be (N, {wanted}) or ({wanted}), got {tuple(x.shape)}"
+        )
+    height, width = to_nchw(batch, s.layout).shape[2:]
+    if height == 0 or width == 0:
+        raise ValueError(f"ImageProcess needs at least one pixel, got shape {tuple(x.shape)}")
+    if s.source_format in colour.CAMERA_FORMATS and (height % 3 or width % 2):
+        raise ValueError(
+            f"a {s.source_format} frame needs 3H/2 rows and an even width, got shape {tuple(x.shape)}; "
+            "pass a frame of odd size as a flat buffer, with source_size"
+        )
+    return batch
+
+
+def _check_matrix_count(matrix: FixedMatrix | Tensor, images: int) -> None:
+    if isinstance(matrix, Tensor) and matrix.ndim == 3 and matrix.shape[0] != 1 and matrix.shape[0] != images:
+        raise ValueError(f"{images} images need one matrix or {images}, got {matrix.shape[0]}")
+
+
+def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
+    work = torch.float32
+    if s.smooth:
+        work = torch.promote_types(torch.promote_types(work, x.dtype), dtype)
+        work = torch.promote_types(work, matrix.dtype) if isinstance(matrix, Tensor) else work
+
+    def read(image: Tensor, source: Size, bilinear: bool, chroma: bool = False) -> Sequence[Tensor]:
+        grid = make_grid(matrix, source, s.size, x, s.wrap == "zero", chroma, s.smooth)
+        return sample(image, grid, bilinear, 128 if chroma else s.padding_value, s.smooth, work).unbind(1)
+
+    if s.source_format in colour.CAMERA_FORMATS:
+        luma, chroma = _split_frame(x, s)
+        source = (luma.shape[2], luma.shape[3])
+        planes = read(luma, source, bilinear=False)
+        if s.dest_format != "GRAY":
+            pair = read(chroma, source, bilinear=False, chroma=True)
+            planes = [*planes, *(pair[::-1] if s.source_format == "YUV_NV21" else pair)]
+    elif not isinstance(matrix, Tensor) and upright.applies(x, matrix, s):
+        pixels, picks = from_nchw(to_nchw(x, s.layout), "NHWC"), colour.picks(s.source_format, s.dest_format)
+        if picks is not None and dtype != torch.float64:
+            scaling = _unscaled(len(picks)) if dtype == torch.uint8 else (*s.mean, *s.normal)
+            return upright.resample(pixels, matrix, s, picks, scaling, dtype, s.output_layout != "NHWC")
+        picks = list(range(colour.channels(s.source_format)))
+        planes = upright.resample(pixels, matrix, s, picks, _unscaled(len(picks)), work, True).unbind(1)
+    else:
+        image = to_nchw(x, s.layout)
+        planes = read(image, (image.shape[2], image.shape[3]), s.filter == "bilinear")
+
+    planes = colour.convert(planes, s.source_format, s.dest_format, s.smooth)
+    if dtype != torch.uint8:
+        work = torch.promote_types(work, dtype)
+        planes = [
+            (p.to(work) - mean) * normal for p, mean, normal in zip(planes, s.mean, s.normal, strict=True)
+        ]
+    return from_nchw(torch.stack([plane.to(dtype) for plane in planes], 1), s.output_layout).contiguous()
+
+
+def _unscaled(channels: int) -> tuple[float, ...]:
+    return (0.0,) * channels + (1.0,) * channels
+
+
+def _split_frame(x: Tensor, s: Settings) -> tuple[Tensor, Tensor]:
+    """View camera frames as luma (N, 1, H, W) and chroma (N, 2, ceil(H/2), ceil(W/2)) in stored order."""
+    if s.source_size is None:
+        rows, width = to_nchw(x, s.layout).shape[2:]
+        half = (rows // 3, width // 2)
+        height = half[0] * 2
+    else:
+        height, width = s.source_size
+        half = ((height + 1) // 2, (width + 1) // 2)
+    flat = x.flatten(1)
+    luma, rest = flat[:, : height * width].unflatten(1, (1, height, width)), flat[:, height * width :]
+    if s.source_format == "YUV_I420":
+        return luma, rest.unflatten(1, (2, *half))
+    return luma, rest.unflatten(1, (*half, 2)).permute(0, 3, 1, 2)

@@ -1,0 +1,44 @@
+"""MNN's roundings, with gradients that pass straight through them."""
+
+import torch
+from torch import Tensor
+
+# The float32 below 0.5. Adding 0.5 itself would round that very number up to 1.
+ALMOST_HALF = 0.5 - 2**-25
+
+
+def straight_through(value: Tensor, smooth: Tensor) -> Tensor:
+    """``value`` with the gradient of ``smooth``."""
+    return value.detach() + (smooth - smooth.detach()) if is_tracked(smooth) else value
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Whether a derivative may be asked of ``x``, in backward or forward mode."""
+    # Under vmap and jvp a tensor's own flag says nothing about the levels around it.
+    return x.requires_grad or (
+        not torch.compiler.is_compiling()
+        and (torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+    )
+
+
+def round_down(x: Tensor) -> Tensor:
+    return straight_through(x.floor(), x)
+
+
+def round_half_up(x: Tensor) -> Tensor:
+    """C's ``roundf`` for float32 values that are not negative."""
+    return straight_through((x + ALMOST_HALF).floor_(), x)
+
+
+def widen(x: Tensor) -> Tensor:
+    """``x`` in float64 for the few steps that MNN takes in it. Accelerators and exports keep float32."""
+    return x.double() if x.device.type == "cpu" and not is_exporting() else x
+
+
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def is_compiling() -> bool:
+    """True under ``torch.compile`` only: an exported graph must not hold operators of ours."""
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()

@@ -1,0 +1,81 @@
+"""Reading an image at the points of a grid. Only the pixels that are needed are read or converted."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mnn_torch.ops.image.grid import Grid
+from mnn_torch.ops.image.rounding import is_tracked, round_half_up, widen
+
+
+def sample(x: Tensor, grid: Grid, bilinear: bool, fill: float, smooth: bool, dtype: torch.dtype) -> Tensor:
+    """Levels of shape (N, C, h, w) in ``dtype``, from an (N, C, H, W) image with any strides."""
+    u, v = grid.u, grid.v
+    if bilinear:
+        out = _bilinear(x, u, v, dtype, smooth)
+    else:
+        columns, rows = _index(round_half_up(u), x.shape[3]), _index(round_half_up(v), x.shape[2])
+        out = _read(x, [rows], [columns])[0].to(dtype)
+        if not smooth and is_tracked(u):
+            # A step function has no slope to give the matrix, so it takes the bilinear one.
+            out = out + straight_through(
+                torch.zeros_like(out), _bilinear(x.detach(), u, v, dtype, smooth=True)
+            )
+    if not smooth and (bilinear or x.is_floating_point()):
+        out = round_half_up(out)
+        if x.is_floating_point():
+            out = out.clamp(0, 255)
+    return out if grid.inside is None else torch.where(grid.inside.unsqueeze(1), out, fill)
+
+
+def _index(position: Tensor, length: int) -> Tensor:
+    return position.detach().nan_to_num().clamp(0, length - 1).long()
+
+
+def taps(position: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The pixels on either side of each position, and the weight of the second."""
+    # That one is floor + 1 where MNN has ceil: the same value, and a slope at whole coordinates.
+    position = position.clamp(0, length - 1)
+    first = _index(position, length)
+    return first, (first + 1).clamp(max=length - 1), position - first
+
+
+def blend(pixels: Sequence[Tensor], a: Tensor, b: Tensor, smooth: bool) -> Tensor:
+    """Four taps, row by row, weighted in MNN's order. ``a`` and ``b`` are the fractions across and down."""
+    top_left, top_right, low_left, low_right = pixels
+    top = (1 - a) * (1 - b) * top_left + a * (1 - b) * top_right
+    if smooth:
+        return top + b * (1 - a) * low_left + a * b * low_right
+    # One double literal in MNN's formula makes its last two sums float64, which settles near-ties.
+    total = widen(top) + widen(b) * (1 - widen(a)) * widen(low_left) + widen(a * b * low_right)
+    return total.to(top.dtype)
+
+
+def _bilinear(x: Tensor, u: Tensor, v: Tensor, dtype: torch.dtype, smooth: bool) -> Tensor:
+    (*columns, a), (*rows, b) = taps(u, x.shape[3]), taps(v, x.shape[2])
+    return blend([tap.to(dtype) for tap in _read(x, rows, columns)], a.unsqueeze(1), b.unsqueeze(1), smooth)
+
+
+def _read(x: Tensor, rows: list[Tensor], columns: list[Tensor]) -> list[Tensor]:
+    """The (N, C, h, w) pixels at each pairing of row and column indices, row by row."""
+    batch, channels, _, width = x.shape
+    if rows[0].shape[2] == 1 and columns[0].shape[1] == 1 and rows[0].shape[0] == 1:
+        strips = [_read_rows(x, row.flatten()) for row in rows]
+        shape = (batch, channels, rows[0].shape[1], columns[0].shape[2])
+        return [strip.gather(3, column.unsqueeze(1).expand(shape)) for strip in strips for column in columns]
+    pixels = x.flatten(2)
+    places = [row * width + column for row in rows for column in columns]
+    return [
+        pixels.gather(2, place.flatten(1).unsqueeze(1).expand(batch, channels, -1)).unflatten(
+            2, place.shape[1:]
+        )
+        for place in places
+    ]
+
+
+def _read_rows(x: Tensor, rows: Tensor) -> Tensor:
+    # index_select copies whole rows at once only along axis 1 of a contiguous tensor.
+    if x.stride(1) == 1:
+        return x.permute(0, 2, 3, 1).index_select(1, rows).permute(0, 3, 1, 2)
+    return x.flatten(0, 1).index_select(1, rows).unflatten(0, x.shape[:2])
