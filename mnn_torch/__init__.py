@@ -1,1 +1,36 @@
 """Alibaba MNN models and operators as ordinary PyTorch modules."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import ops as ops
+    from .format.errors import MNNError as MNNError
+    from .importer.specs import TensorSpec as TensorSpec
+    from .inputs import InputError as InputError
+    from .loading import load as load
+    from .loading import supported_ops as supported_ops
+    from .model import Model as Model
+
+# Imported on first use, so that the command line and the format layer start without torch.
+_HOMES = {
+    "InputError": ".inputs",
+    "MNNError": ".format.errors",
+    "Model": ".model",
+    "TensorSpec": ".importer.specs",
+    "load": ".loading",
+    "supported_ops": ".loading",
+}
+__all__ = ["ops", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(".ops", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -107,7 +107,18 @@ def convert(source: str, target: str, *flags: str, framework: str = "ONNX") -> N
     import _tools
 
     _tools.mnnconvert(
-        ["mnnconvert", "-f", framework, "--modelFile", source, "--MNNModel", target, "--bizCode", "mnn", *flags]
+        [
+            "mnnconvert",
+            "-f",
+            framework,
+            "--modelFile",
+            source,
+            "--MNNModel",
+            target,
+            "--bizCode",
+            "mnn",
+            *flags,
+        ]
     )
     ctypes.CDLL(None).fflush(None)
     if not Path(target).exists():

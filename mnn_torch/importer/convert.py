@@ -1,0 +1,145 @@
+"""Importing a whole file: choosing its outputs, probing it and finishing the graph."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..format.errors import MNNError, printable
+from ..format.ports import input_ops, output_names
+from ..format.schema import Net
+from ..ops import sizes
+from . import limits, probe
+from .builder import Builder
+from .passes import PASSES
+from .specs import Shape, TensorSpec, input_specs, probe_shapes
+from .values import Value
+from .walk import LoweringError, Walk, needed_ops, unsupported_ops
+from .writer import Context, Parts
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A file as a graph, with what a model needs to describe itself."""
+
+    parts: Parts
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    example_shapes: list[Shape]
+
+
+def convert(
+    net: Net,
+    outputs: Sequence[str] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    random_weights: bool = False,
+) -> Imported:
+    """Import the part of ``net`` that computes ``outputs``."""
+    names = list(output_names(net) if outputs is None else outputs)
+    if not names:
+        raise MNNError("the model has no outputs")
+    written = {net.tensor_name[index]: index for op in net.oplists for index in op.output_indexes}
+    _check_names("tensor", names, written)
+    wanted = [written[name] for name in names]
+    if unsupported := unsupported_ops(net, needed_ops(net.oplists, wanted)):
+        listed = (
+            f"{kind} x{len(layers)} (e.g. '{printable(layers[0])}')" for kind, layers in unsupported.items()
+        )
+        raise MNNError(f"unsupported ops: {', '.join(listed)}")
+
+    given = dict(input_shapes or {})
+    specs = input_specs(net)
+    _check_names("input", given, [spec.name for spec in specs])
+    specs = [spec._replace(shape=tuple(given[spec.name])) if spec.name in given else spec for spec in specs]
+    attempts = [(shapes, True) for shapes in probe_shapes(specs, given)]
+    if any(-1 in spec.shape for spec in specs):
+        attempts.append((attempts[0][0], False))  # Ranks and dtypes can be found even if no size fits.
+    failures = []
+    for shapes, exact in attempts:
+        walk = start_walk(net, specs, shapes, random_weights, exact)
+        try:
+            values = walk.run(wanted)
+        except LoweringError as error:
+            if not isinstance(error.__cause__, probe.ProbeError):
+                raise
+            failures.append(str(error))
+        else:
+            return _finish(walk.b, specs, shapes, values, names)
+    tried = ", ".join(str(list(shape)) for shape in attempts[0][0])
+    raise MNNError(f"{failures[0]} (with input shapes {tried}; if those are wrong, pass input_shapes=)")
+
+
+def start_walk(
+    net: Net, specs: Sequence[TensorSpec], shapes: Sequence[Shape], random_weights: bool, exact: bool = True
+) -> Walk:
+    """A walk over the main graph whose inputs are in place."""
+    b = Builder(Context(net, np.random.default_rng(0) if random_weights else None))
+    values = {}
+    for op, spec, shape in zip(input_ops(net), specs, shapes, strict=True):
+        if min(shape, default=0) < 0 or math.prod(shape) > limits.MAX_ELEMENTS:
+            raise MNNError(f"input '{printable(spec.name)}' cannot have the shape {list(shape)}")
+        values[op.output_indexes[0]] = b.placeholder(
+            Value(probe.meta(shape, spec.dtype), spec.layout, exact=exact)
+        )
+    return Walk(b, net.oplists, net.tensor_name, values)
+
+
+def _finish(
+    b: Builder, specs: list[TensorSpec], shapes: list[Shape], values: list[Value], names: list[str]
+) -> Imported:
+    b.name = "output"
+    nodes = []
+    for x in values:
+        node = b.node(x)
+        function = sizes.own_copy if _reaches_state(node) else sizes.contiguous
+        nodes.append(b.emit("call_function", function, (node,), {}, probe.meta_like, x.meta))
+    parts = b.finish(tuple(nodes), *PASSES)
+    others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]
+    outputs = []
+    for name, x, other in zip(names, values, others, strict=True):
+        fixed = x.exact and len(other) == x.meta.ndim
+        shape = tuple(size if fixed and size == other[axis] else -1 for axis, size in enumerate(x.meta.shape))
+        outputs.append(TensorSpec(name, shape, x.dtype, x.layout))
+    return Imported(parts, specs, outputs, shapes)
+
+
+def _reaches_state(node: torch.fx.Node) -> bool:
+    """Whether the node may be a view of a parameter or buffer, which the caller must not be handed."""
+    while node.op == "call_function" and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node.op == "get_attr"
+
+
+def _shapes_at_other_sizes(
+    parts: Parts, specs: list[TensorSpec], shapes: list[Shape]
+) -> list[torch.Size] | None:
+    """The outputs' shapes with the free input dimensions doubled, the first among them if the graph allows."""
+    for start in (0, 1):
+        if not any(-1 in spec.shape[start:] for spec in specs):
+            break
+        inputs = []
+        for spec, shape in zip(specs, shapes, strict=True):
+            free = [stored < 0 and axis >= start for axis, stored in enumerate(spec.shape)]
+            if len(shape) == 4:
+                free[spec.channel_axis] &= shape[spec.channel_axis] > 3
+            inputs.append(
+                probe.meta([size * (1 + f) for size, f in zip(shape, free, strict=True)], spec.dtype)
+            )
+        try:
+            return [x.shape for x in probe.replay(parts.graph, inputs)[parts.graph.output_node()]]
+        except probe.ProbeError:
+            continue
+    return None
+
+
+def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, list(known), cutoff=0.5)
+            hint = (
+                "; did you mean " + ", ".join(f"'{printable(item)}'" for item in close) + "?" if close else ""
+            )
+            raise MNNError(f"no {kind} is named '{printable(name)}'{hint}")

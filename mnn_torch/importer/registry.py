@@ -1,0 +1,66 @@
+"""The table from a file's op types to the functions that lower them."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..format.errors import printable
+from ..format.schema import Extra, Op, OpType, Plugin
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A function ``(builder, parameter table, *inputs)`` that returns the op's output or outputs."""
+
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    table: Any
+    """The parameter tables it accepts, from its second annotation."""
+
+    def __call__(self, builder: Any, op: Op, inputs: list[Any]) -> Any:
+        if not isinstance(op.main, self.table):
+            found = "none" if op.main is None else type(op.main).__name__
+            raise ValueError(f"wrong parameter table for this op type: found {found}")
+        try:
+            self.signature.bind(builder, op.main, *inputs)
+        except TypeError:
+            raise ValueError(f"this op type does not take {len(inputs)} inputs") from None
+        return self.function(builder, op.main, *inputs)
+
+
+LOWERINGS: dict[OpType | str, Lowering] = {}
+
+
+def lowers(*kinds: OpType | str) -> Callable[[F], F]:
+    """Register a lowering for op types or, given a string, for ``Plugin`` and ``Extra`` ops of that type.
+
+    Annotate its second argument with the parameter table that it needs, or with ``object`` to take any.
+    """
+
+    def register(function: F) -> F:
+        signature = inspect.signature(function)
+        table = typing.get_type_hints(function).get(list(signature.parameters)[1], object)
+        for kind in kinds:
+            if kind in LOWERINGS:
+                raise ValueError(f"{getattr(kind, 'name', kind)} already has a lowering")
+            LOWERINGS[kind] = Lowering(function, signature, object if table is Any else table)
+        return function
+
+    return register
+
+
+def lowering_for(op: Op) -> Lowering | None:
+    return LOWERINGS.get(op.main.type if _is_custom(op) else op.type)  # type: ignore[union-attr]
+
+
+def kind_name(op: Op) -> str:
+    """The op's type as messages show it."""
+    return f"{op.type.name}({printable(op.main.type)})" if _is_custom(op) else op.type.name  # type: ignore[union-attr]
+
+
+def _is_custom(op: Op) -> bool:
+    return op.type in (OpType.Plugin, OpType.Extra) and isinstance(op.main, Plugin | Extra)

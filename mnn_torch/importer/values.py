@@ -1,0 +1,106 @@
+"""What the importer knows about each tensor and size while it builds a graph."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from ..ops.layout import Layout
+
+
+@dataclass(frozen=True)
+class Sym:
+    """A Python number that is only known when the model runs, such as a size."""
+
+    node: fx.Node
+    probe: int | float
+    """Its value at the probe's input sizes, or a stand-in if it is not ``exact``."""
+    exact: bool = True
+    """False when it depends on the data in a tensor."""
+
+
+Scalar = int | float | Sym
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the file. At least one of ``node``, ``const`` and ``scalars`` says what is in it."""
+
+    meta: Tensor
+    """A ``meta`` tensor of its dtype and rank. The sizes are the probe's: never put them in the graph."""
+    layout: Layout
+    node: fx.Node | None = None
+    const: Tensor | None = None
+    scalars: tuple[Scalar, ...] | None = None
+    """Its elements as Python numbers, flat, for a short tensor that is computed from sizes."""
+    learned: frozenset[str] = frozenset()
+    """The parameters that ``const`` or ``scalars`` were computed from."""
+    exact: bool = True
+    """False when its sizes depend on data, so that those of ``meta`` are stand-ins."""
+    guard: Callable[["Value"], None] | None = None
+    """Set when even the rank is a guess. It makes the graph check the rank once a lowering relies on it."""
+
+    @property
+    def rank(self) -> int:
+        if self.guard:
+            self.guard(self)
+        return self.meta.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.meta.dtype
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the shape is the same for every input."""
+        return self.const is not None or self.scalars is not None
+
+    def tagged(self, layout: Layout) -> "Value":
+        """The same tensor under another layout tag."""
+        return replace(self, layout=layout)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Learned numbers, shaped for torch but in the file's order, and the field of the op that holds them."""
+
+    field: str
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a parameter came from. It keeps the file's element order, so flattening undoes the import."""
+
+    graph: str
+    """The name of a subgraph, or "" for the main graph."""
+    op: int
+    field: str
+    """A dotted path from the op's parameter table, or "" when that table is itself a ``Blob``."""
+
+
+def operands(tree: Any) -> Iterator[Value | Sym]:
+    """Every value and symbol in nested arguments."""
+    if isinstance(tree, Value | Sym):
+        yield tree
+    elif isinstance(tree, slice):
+        yield from operands((tree.start, tree.stop, tree.step))
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from operands(item)
+
+
+def substitute(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """Nested arguments with ``function`` applied to each value and symbol."""
+    if isinstance(tree, Value | Sym):
+        return function(tree)
+    if isinstance(tree, slice):
+        return slice(*substitute((tree.start, tree.stop, tree.step), function))
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(substitute(item, function) for item in tree)
+    if isinstance(tree, dict):
+        return {key: substitute(item, function) for key, item in tree.items()}
+    return tree.item() if isinstance(tree, np.generic) else tree

@@ -1,0 +1,97 @@
+"""Walking a graph of the file and lowering its ops in order."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from ..format.errors import MNNError, printable
+from ..format.schema import IfParam, Net, Op, OpType, WhileParam
+from . import lowerings  # noqa: F401  (fills the registry)
+from .builder import Builder
+from .registry import kind_name, lowering_for
+from .values import Value
+
+
+class LoweringError(MNNError):
+    """An op could not be imported. The cause is chained."""
+
+
+class Walk:
+    """Lowers ops into a builder, and keeps the current value of each tensor id."""
+
+    def __init__(
+        self, b: Builder, ops: Sequence[Op], tensors: Sequence[str], values: Mapping[int, Value]
+    ) -> None:
+        self.b, self.ops, self.tensors = b, ops, tensors
+        self.values = dict(values)
+        # Minted for every op, so that a layer's name does not depend on the outputs asked for.
+        self.names = [b.names.mint(layer_name(op, tensors), op.type.name.lower()) for op in ops]
+
+    def run(self, wanted: Iterable[int]) -> list[Value]:
+        """Lower the ops that the ``wanted`` tensors need, and return those tensors."""
+        wanted = list(wanted)
+        for index in needed_ops(self.ops, wanted):
+            self.lower(index)
+        return [self.value(tensor) for tensor in wanted]
+
+    def lower(self, index: int) -> None:
+        """Lower one op. An op may write a tensor that it reads: later readers see the new value."""
+        op, b = self.ops[index], self.b
+        if op.type == OpType.Input:
+            return
+        b.op, b.op_index, b.name = op, index, self.names[index]
+        try:
+            lowering = lowering_for(op)
+            if lowering is None:
+                raise ValueError("this op type is not supported")
+            result = lowering(b, op, [self.value(tensor) for tensor in op.input_indexes])
+            results = [result] if isinstance(result, Value) else list(result)
+            if len(results) < len(op.output_indexes):
+                raise ValueError(
+                    f"it gives {len(results)} outputs, but the file lists {len(op.output_indexes)}"
+                )
+        except Exception as error:
+            cause = " ".join(str(error).split()) or type(error).__name__
+            name = printable(layer_name(op, self.tensors))
+            raise LoweringError(f"{kind_name(op)} layer '{name}': {cause}") from error
+        self.values.update(zip(op.output_indexes, results, strict=False))
+
+    def value(self, tensor: int) -> Value:
+        if tensor not in self.values:
+            raise MNNError(f"tensor '{printable(self.tensors[tensor])}' is read before any op writes it")
+        return self.values[tensor]
+
+
+def layer_name(op: Op, tensors: Sequence[str]) -> str:
+    """The op's name in the file or, without one, its first output's."""
+    return op.name or next((tensors[index] for index in op.output_indexes), "")
+
+
+def needed_ops(ops: Sequence[Op], wanted: Iterable[int]) -> list[int]:
+    """The positions of the ops that the ``wanted`` tensors depend on, in order."""
+    live, needed = set(wanted), []
+    for index in reversed(range(len(ops))):
+        if not live.isdisjoint(ops[index].output_indexes):
+            live.update(ops[index].input_indexes)
+            needed.append(index)
+    return needed[::-1]
+
+
+def unsupported_ops(net: Net, positions: Iterable[int]) -> dict[str, list[str]]:
+    """The layers with no lowering, by op type, among these ops of the main graph and in their subgraphs."""
+    subgraphs = {graph.name: graph for graph in net.subgraphs}
+    pending = [(net.oplists[index], net.tensor_name) for index in positions]
+    found = defaultdict(list)
+    for op, tensors in pending:
+        if op.type != OpType.Input and lowering_for(op) is None:
+            found[kind_name(op)].append(layer_name(op, tensors))
+        for name in _subgraph_names(op):
+            if graph := subgraphs.pop(name, None):
+                pending += [(node, graph.tensors) for node in graph.nodes]
+    return dict(found)
+
+
+def _subgraph_names(op: Op) -> Iterator[str]:
+    if isinstance(op.main, WhileParam):
+        yield from (op.main.cond_graph, op.main.body_graph)
+    elif isinstance(op.main, IfParam):
+        yield from (op.main.then_graph, op.main.else_graph)

@@ -1,0 +1,147 @@
+"""The fx graph under construction, and the layers, parameters and buffers that it refers to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from ..format.schema import Net, Op
+from ..ops import sizes
+from . import probe
+from .names import Names
+from .values import Origin, Stored, Sym, Value, substitute
+
+
+@dataclass
+class Context:
+    """What the main graph and the subgraphs of one import share."""
+
+    net: Net
+    random_weights: np.random.Generator | None = None
+    """Draws the weights that a file lacks. None refuses such a file."""
+    drawn: int = 0
+    folded: int = 0
+
+
+class GraphWriter:
+    """The half of the builder that writes nodes. ``op`` is the op being lowered, and ``name`` its identifier."""
+
+    def __init__(self, context: Context, graph_name: str = "") -> None:
+        self.context, self.graph_name = context, graph_name
+        self.graph = fx.Graph()
+        self.names = Names()
+        self.op, self.op_index, self.name = Op(), 0, "input"
+        self._attributes: dict[str, Any] = {}
+        self._origins: dict[str, Origin] = {}
+        self._frozen: set[str] = set()
+        self._materialised: dict[int, tuple[object, fx.Node]] = {}
+        self._guarded: set[fx.Node | None] = set()
+        self._input_count = 0
+        empty = torch.empty(0, dtype=torch.float32, device="cpu")
+        self.anchor = Value(probe.meta_like(empty), "NCHW", const=empty)
+        """An empty tensor that follows the model's device and float dtype, for ops that make tensors."""
+
+    def emit(self, op: str, target: Any, args: Any, kwargs: Any, probe: probe.Probe, example: Any) -> fx.Node:
+        """Append a node whose arguments may hold values and symbols."""
+        args, kwargs = substitute((tuple(args), kwargs), self.node)
+        node = self.graph.create_node(op, target, args, kwargs, name=f"v_{self.name.lower()}_")
+        node.meta.update(probe=probe, example=example, op=self.op_index)
+        return node
+
+    def placeholder(self, like: Value) -> Value:
+        """The graph's next input, with the dtype, rank and layout of ``like``."""
+        node = self.graph.placeholder(f"x{self._input_count}")
+        node.meta["example"] = like.meta
+        self._input_count += 1
+        return Value(like.meta, like.layout, node, exact=like.exact, guard=like.guard and self.guard_rank)
+
+    def node(self, x: Value | Sym) -> fx.Node:
+        """The node that gives ``x`` when the model runs."""
+        if x.node is not None:
+            return x.node
+        assert isinstance(x, Value)
+        content = x.const if x.const is not None else x.scalars
+        if id(content) not in self._materialised:
+            if x.const is not None:
+                name = self._unique(f"_constant_{self.name}" if x is not self.anchor else "_anchor")
+                node = self._attribute(name, x.const.clone(memory_format=torch.contiguous_format))
+            else:
+                args = (self.anchor, list(x.scalars or ()), list(x.meta.shape), x.dtype)
+                node = self.emit("call_function", sizes.to_tensor, args, {}, lambda *_: x.meta, x.meta)
+            self._materialised[id(content)] = (content, node)
+        return self._materialised[id(content)][1]
+
+    def guard_rank(self, x: Value) -> None:
+        """Make the graph raise unless ``x`` has the rank that was guessed for it."""
+        if x.node not in self._guarded:
+            self._guarded.add(x.node)
+            args = (x, x.meta.ndim)
+            self.emit("call_function", sizes.expect_rank, args, {}, sizes.expect_rank, None)
+
+    def parameter(self, stored: Stored) -> Value:
+        """A parameter of the graph itself, for learned numbers that no layer holds."""
+        name = self.names.mint(f"{self.name}_{stored.field}", "weight") if stored.field else self.name
+        weight = self._learn(name, stored)
+        data = weight.detach()
+        return Value(
+            probe.meta_like(data), "NCHW", self._attribute(name, weight), data, learned=frozenset({name})
+        )
+
+    def add_layer(self, module: nn.Module, weights: dict[str, Stored]) -> str:
+        """Adopt a layer under the op's name, give it its weights and return the name."""
+        name = self.names.mint(self.name, "layer") if self.name in self._attributes else self.name
+        for path, stored in weights.items():
+            owner, _, attribute = path.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, self._learn(f"{name}.{path}", stored))
+        self._attributes[name] = module
+        return name
+
+    def freeze(self, x: Value) -> None:
+        """Note that the parameters behind ``x`` were read as sizes or settings, so they are not learned."""
+        self._frozen |= x.learned
+
+    def finish(self, result: Any, *passes: Callable[[fx.Graph, dict[str, Any]], None]) -> "Parts":
+        """End the graph with ``result``, run the passes and drop whatever is unused."""
+        self.graph.output(substitute(result, self.node))
+        for rewrite in (*passes, None):
+            self.graph.eliminate_dead_code(_must_stay)
+            if rewrite:
+                rewrite(self.graph, self._attributes)
+        used = {node.target for node in self.graph.nodes if node.op in ("get_attr", "call_module")}
+        attributes = {
+            name: item.detach() if name in self._frozen else item
+            for name, item in self._attributes.items()
+            if name in used
+        }
+        learned = used - self._frozen
+        origins = {name: origin for name, origin in self._origins.items() if name.split(".")[0] in learned}
+        return Parts(self.graph, attributes, origins)
+
+    def _learn(self, name: str, stored: Stored) -> nn.Parameter:
+        self._origins[name] = Origin(self.graph_name, self.op_index, stored.field)
+        # A copy, or training would write into the file's buffer.
+        return nn.Parameter(torch.from_numpy(np.array(stored.values, np.float32, order="C")))
+
+    def _attribute(self, name: str, tensor: Tensor) -> fx.Node:
+        self._attributes[name] = tensor
+        example = probe.meta_like(tensor)
+        return self.emit("get_attr", name, (), {}, lambda: example, example)
+
+    def _unique(self, name: str) -> str:
+        return f"{name}_{len(self._attributes)}" if name in self._attributes else name
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A finished graph: the arguments of a :class:`Program`."""
+
+    graph: fx.Graph
+    attributes: dict[str, Any]
+    origins: dict[str, Origin]
+
+
+def _must_stay(node: fx.Node) -> bool:
+    return node.op in ("placeholder", "output") or node.target is sizes.expect_rank

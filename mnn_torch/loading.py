@@ -1,0 +1,62 @@
+"""Opening a ``.mnn`` file as a module."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import BinaryIO, Literal
+
+import torch
+
+from .format import MNNError, open_model
+from .format.schema import OpType
+from .importer.convert import convert
+from .importer.program import Program
+from .importer.registry import LOWERINGS
+from .model import Model
+from .ops.checks import check_choice
+from .source import Source
+
+MissingWeights = Literal["error", "random"]
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | BinaryIO,
+    *,
+    outputs: str | Sequence[str] | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    missing_weights: MissingWeights = "error",
+) -> Model:
+    """Import a ``.mnn`` file as an ``nn.Module`` in eval mode.
+
+    Args:
+        source: A path, the file's bytes or a binary file.
+        outputs: Names of any tensors in the file, to return instead of its own outputs.
+        device: Where to put the model.
+        dtype: The floating-point type to compute in; float32 by default.
+        input_shapes: Example shapes by input name, for a file whose own are missing or wrong.
+            The model still takes other sizes.
+        missing_weights: "random" builds the architecture of a file whose weights were stripped.
+
+    Raises:
+        MNNError: The file cannot be imported. The message names it and the cause.
+    """
+    check_choice("missing_weights", missing_weights, MissingWeights)
+    if dtype is not None and not dtype.is_floating_point:
+        raise ValueError(f"dtype must be a floating-point type, got {dtype}")
+    file = open_model(source)
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            names = [outputs] if isinstance(outputs, str) else outputs
+            imported = convert(file.net, names, input_shapes, missing_weights == "random")
+        except MNNError as error:
+            raise MNNError(f"{file.name}: {error}") from error
+        model = Model(imported, Source(file.name, file.net, file.external))
+        programs = [module for module in model.modules() if isinstance(module, Program)]
+        model.source.release(origin for program in programs for origin in program.origins.values())
+        return model.to(device=device, dtype=dtype).eval()
+
+
+def supported_ops() -> frozenset[str]:
+    """The names of the op types that :func:`load` imports."""
+    return frozenset(kind.name for kind in (*LOWERINGS, OpType.Input) if isinstance(kind, OpType))

@@ -1,0 +1,88 @@
+"""The module that :func:`mnn_torch.load` returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .format.errors import printable
+from .importer.convert import Imported
+from .importer.names import Names
+from .importer.program import Program
+from .importer.specs import TensorSpec
+from .inputs import InputError, describe, explain, prepare
+from .source import Source
+
+
+class Model(Program):
+    """An imported ``.mnn`` file.
+
+    Call it with its inputs in the order of ``input_specs``. It returns one tensor, or a tuple in the order
+    of ``output_specs``. Its layers are stock torch modules, named after the file's.
+    """
+
+    input_specs: tuple[TensorSpec, ...] = ()
+    output_specs: tuple[TensorSpec, ...] = ()
+    run_graph: Callable[..., tuple[Tensor, ...]]
+    """The generated code alone, with no checks."""
+    _anchor: Tensor
+
+    def __init__(self, imported: Imported, source: Source) -> None:
+        parts = imported.parts
+        anchor = {"_anchor": torch.empty(0, dtype=torch.float32, device="cpu")}
+        super().__init__(parts.graph, anchor | parts.attributes, parts.origins)
+        self.input_specs, self.output_specs = tuple(imported.inputs), tuple(imported.outputs)
+        self.source = source
+        self._example_shapes = imported.example_shapes
+        self._define_forward()
+        for node in self.graph.nodes:
+            node.meta.clear()
+
+    def recompile(self) -> fx.graph.PythonCode:
+        code = super().recompile()
+        type(self).run_graph = type(self).forward
+        self._define_forward()
+        return code
+
+    def _define_forward(self) -> None:
+        # Named arguments, so that torch.export's dynamic_shapes lines up with the inputs.
+        names = Names()
+        arguments = [names.mint(spec.name, "input") for spec in self.input_specs]
+        declared, passed = ("".join(f"{name}{suffix}, " for name in arguments) for suffix in ("=None", ""))
+        scope: dict[str, Any] = {"__name__": __name__}
+        exec(f"def forward(self, {declared}*extra):\n    return self._forward({passed}*extra)", scope)
+        type(self).forward = scope["forward"]  # type: ignore[method-assign]
+
+    def _forward(self, *given: Any) -> Tensor | tuple[Tensor, ...]:
+        inputs = prepare(self.input_specs, given, self._anchor.dtype)
+        try:
+            outputs = self.run_graph(*inputs)
+        except (RuntimeError, ValueError, IndexError) as error:
+            ours = not torch.compiler.is_compiling() and type(error) in (RuntimeError, ValueError, IndexError)
+            if ours and (reason := explain(self.input_specs, inputs)):
+                raise InputError(f"{reason} ({' '.join(str(error).split())})") from error
+            raise
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Call the model with inputs by name, and return its outputs by name."""
+        if inputs.keys() != {spec.name for spec in self.input_specs}:
+            given = ", ".join(f"'{printable(str(name))}'" for name in inputs)
+            raise InputError(f"expected the inputs {', '.join(map(describe, self.input_specs))}, got {given}")
+        outputs = self(*(inputs[spec.name] for spec in self.input_specs))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return {spec.name: x for spec, x in zip(self.output_specs, outputs, strict=True)}
+
+    def example_inputs(self) -> tuple[Tensor, ...]:
+        """Inputs that the model accepts, the same each time: floats in [0, 1), and integers 1."""
+        generator = torch.Generator().manual_seed(0)
+        return tuple(
+            torch.rand(shape, generator=generator, device="cpu").to(self._anchor)
+            if spec.dtype.is_floating_point
+            else self._anchor.new_ones(shape, dtype=spec.dtype)
+            for spec, shape in zip(self.input_specs, self._example_shapes, strict=True)
+        )
+
+    def __str__(self) -> str:
+        return repr(self)  # fx would append all of the generated code.

@@ -1,0 +1,85 @@
+"""The elementwise operators that torch has no single function for. MNN holds booleans as int32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_RELATIONS = {"<": torch.lt, "<=": torch.le, "==": torch.eq, "!=": torch.ne, ">=": torch.ge, ">": torch.gt}
+
+
+def compare(a: Tensor, b: Tensor, relation: str) -> Tensor:
+    return _RELATIONS[relation](a, b).to(torch.int32)
+
+
+def logical_or(a: Tensor, b: Tensor) -> Tensor:
+    return ((a != 0) | (b != 0)).to(torch.int32)
+
+
+def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(condition != 0, a, b)
+
+
+def divide_toward_zero(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode="trunc")
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode="floor")
+
+
+def floor_mod(a: Tensor, b: Tensor) -> Tensor:
+    """``a - floor(a / b) * b``, with each step rounded. See ``source/backend/cpu/BinaryUtils.hpp``."""
+    return a - torch.floor(a / b) * b
+
+
+def squared_difference(a: Tensor, b: Tensor) -> Tensor:
+    return torch.square(a - b)
+
+
+def mul_silu(a: Tensor, b: Tensor) -> Tensor:
+    return a * F.silu(b)
+
+
+def round_half_away(x: Tensor) -> Tensor:
+    """C's ``roundf``, where ``torch.round`` takes halves to the even neighbour.
+
+    >>> round_half_away(torch.tensor([-2.5, 0.49999997, 0.5, 2.5])).tolist()
+    [-3.0, 0.0, 1.0, 3.0]
+    """
+    whole = torch.trunc(x)
+    return torch.where(torch.abs(x - whole) >= 0.5, whole + torch.sign(x), whole)
+
+
+def exp(x: Tensor) -> Tensor:
+    """MNN clamps the argument to 87 either way, so the result is never zero or infinite."""
+    return torch.exp(x.clamp(-87, 87))
+
+
+def softplus(x: Tensor) -> Tensor:
+    return F.softplus(x)
+
+
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    return F.gelu(x, approximate=approximate)
+
+
+def selu(x: Tensor, scale: float, alpha: float) -> Tensor:
+    return scale * F.elu(x, alpha)
+
+
+def step(x: Tensor, threshold: float) -> Tensor:
+    """1 above the threshold and 0 elsewhere, as Caffe's Threshold layer."""
+    return (x > threshold).to(x.dtype)
+
+
+def to_bool(x: Tensor) -> Tensor:
+    return (x != 0).to(torch.int32)
+
+
+def to_integer(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Truncate toward zero, and wrap into a narrow type."""
+    return x.to(torch.int32).to(dtype)
+
+
+def to_float(x: Tensor, like: Tensor) -> Tensor:
+    return x.to(like.dtype)

@@ -1,0 +1,58 @@
+"""The file that a model came from, kept so that the model can be saved when that file is gone."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from .format import read, write
+from .format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op
+from .importer.values import Origin
+
+
+class Source:
+    """A file's records, which are not changed after loading, so copies of a model share them.
+
+    Float32 weights that became parameters are left out: the parameters hold the same numbers.
+    """
+
+    def __init__(self, name: str, net: Net, external: bool) -> None:
+        self.name, self.net, self.external = name, net, external
+
+    def release(self, origins: Iterable[Origin]) -> None:
+        """Drop the float32 weights at ``origins``, and let go of the buffer that the file was read from."""
+        for origin in origins:
+            holder, field = float32_field(op_at(self.net, origin), origin.field)
+            if holder is not None:
+                setattr(holder, field, np.empty(0, np.float32))
+        self.net = copy.deepcopy(self.net)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"net": write(self.net)}  # The file format is the one form that never changes.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, net=read(state["net"]))
+
+
+def op_at(net: Net, origin: Origin) -> Op:
+    """The op that a parameter came from."""
+    if not origin.graph:
+        return net.oplists[origin.op]
+    return next(graph for graph in net.subgraphs if graph.name == origin.graph).nodes[origin.op]
+
+
+def float32_field(op: Op, path: str) -> tuple[Any, str]:
+    """The record and the field that hold the numbers at ``path`` as plain float32, or None for other storage."""
+    holder, field, item = op, "main", op.main
+    for field in filter(None, path.split(".")):
+        holder, item = item, getattr(item, field)  # type: ignore[assignment]
+    if isinstance(item, Blob):
+        plain = item.data_type == DataType.DT_FLOAT and item.data_format != DataFormat.NC4HW4
+        return (item if plain else None), "float32s"
+    encoded = isinstance(holder, Convolution2D) and field == "weight" and holder.quan_parameter is not None
+    plain = isinstance(item, np.ndarray) and item.dtype == np.float32 and not encoded
+    return (holder if plain else None), field
