@@ -19,7 +19,7 @@ from .decode import (
     stored_scales,
 )
 from .errors import MNNError
-from .schema import Convolution2D, IDSTQuan, ScaleStorageType
+from .schema import Convolution2D, Convolution2DCommon, IDSTQuan, ScaleStorageType
 from .schema.record import FloatArray, Int8Array
 
 _BITS: dict[str | int, int] = {key: n for n in range(2, 9) for key in (n, f"int{n}")}
@@ -40,7 +40,7 @@ def encode_conv(
 
     ``weight`` is in file order, which for a deconvolution is (in, out/group, kH, kW). Integers get a
     scale for each of ``output_count`` equal runs of it, as from MNN's converter: a filter of a
-    convolution. With ``block`` they get one per ``block`` weights, in layers whose runs it divides.
+    convolution. With ``block`` they get one per ``block`` input channels, where it divides those.
     """
     if storage not in ("float32", "fp16", *_BITS):
         raise ValueError(f"storage must be 'float32', 'fp16' or 'int2' to 'int8', got {storage!r}")
@@ -55,11 +55,13 @@ def encode_conv(
         return replace(p, weight=values)
     if storage == "fp16":
         return replace(p, quan_parameter=IDSTQuan(type=Encoding.HALF, buffer=to_half(values).view(np.int8)))
-    groups = p.common.output_count if p.common else 0
+    common = p.common or Convolution2DCommon()
+    groups = common.output_count
     if groups < 1 or not values.size or values.size % groups:
         raise MNNError(f"{values.size:,} weights do not fit {groups} output channels")
-    if block and values.size // groups % block == 0:
-        groups = values.size // block
+    run = (block or 0) * common.kernel_x * common.kernel_y
+    if run > 0 and values.size // groups % run == 0:
+        groups = values.size // run
     bits = _BITS[storage]
     quan = IDSTQuan(
         type=Encoding.PACKED,

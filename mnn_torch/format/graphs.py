@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .decode import Encoding, check_sparsity, weight_count
 from .errors import MNNError, printable
-from .schema import Convolution2D, Net, Op, OpType
+from .schema import Convolution2D, Net, Op, OpType, TensorDescribe
 
 
 def all_ops(net: Net) -> Iterator[Op]:
@@ -23,10 +23,10 @@ def check_graphs(net: Net) -> None:
     """Refuse a network without ops, or with an id that names no tensor."""
     if not net.oplists:
         raise MNNError("it has no ops, so it is corrupt or not an MNN model")
-    _check_ops(net.oplists, len(net.tensor_name), "")
+    _check_ids(net.oplists, net.extra_tensor_describe, len(net.tensor_name), "")
     for graph in net.subgraphs:
         where = f" in subgraph '{printable(graph.name)}'"
-        _check_ops(graph.nodes, len(graph.tensors), where)
+        _check_ids(graph.nodes, graph.extra_tensor_describe, len(graph.tensors), where)
         for index in (*graph.inputs, *graph.outputs):
             if not 0 <= index < len(graph.tensors):
                 raise _bad_id(index, len(graph.tensors), f"an input or output{where}")
@@ -44,7 +44,10 @@ def check_weight_total(net: Net, stored_bytes: int) -> None:
     check_sparsity(total, stored_bytes)
 
 
-def _check_ops(ops: list[Op], tensors: int, where: str) -> None:
+def _check_ids(ops: list[Op], descriptions: list[TensorDescribe], tensors: int, where: str) -> None:
+    for description in descriptions:
+        if not 0 <= description.index < tensors:
+            raise _bad_id(description.index, tensors, f"a tensor description{where}")
     for op in ops:
         for index in (*op.input_indexes, *op.output_indexes):
             if not 0 <= index < tensors:

@@ -1,19 +1,50 @@
-"""Bytes to records. Every offset is checked, and the work done is linear in the size of the file."""
+"""Bytes to records, for files from every release of MNN.
 
-import struct
-from typing import Any, TypeVar
+Files carry no schema version, and MNN reads them all with its newest schema. Where a slot or a number
+has changed its meaning, the bytes themselves tell which is meant.
+"""
 
-import numpy as np
+from typing import Any
 
-from . import limits
+from .buffer import Reader, T
 from .errors import MNNError
-from .schema import Net, Op, Table, UnknownParameter
-from .slots import PARAMETERS, Kind, Slot, scalar, slots
+from .graphs import all_ops
+from .schema import (
+    BatchNorm,
+    Blob,
+    ExtraInfo,
+    Net,
+    Op,
+    OpType,
+    Plugin,
+    QuantizedMatMul,
+    QuantizedRelu,
+    QuantizedRelu6,
+    RandomUniform,
+    RegionCommand,
+    Relu6,
+    RNNParam,
+    Table,
+    UnknownParameter,
+)
+from .slots import Slot, scalar, slots
 
-T = TypeVar("T", bound=Table)
-
-_uint32 = scalar("I").unpack_from
-_int32 = scalar("i").unpack_from
+_OP_TYPE_SLOT = next(slot.number for slot in slots(Op) if slot.name == "type")
+_FORMER_TABLES = {
+    OpType.RasterAndInterpolate: QuantizedMatMul,
+    OpType.Texture: QuantizedRelu,
+    OpType.RasterDiff: QuantizedRelu6,
+    OpType.Identity: Relu6,
+}
+_LINEAR_QUANTIZERS = {95: OpType.DynamicQuant, 96: OpType.Stft}
+"""QuantizeLinear and DequantizeLinear of 2.8.0: the number of each one's table and of the op."""
+_POOL_INT8 = 516
+_FIRST_GRU_WEIGHTS = [
+    f"{direction}_{part}_{kind}"
+    for direction in ("fw", "bw")
+    for part in ("gate", "candidate")
+    for kind in ("weight", "bias")
+]
 
 
 def read(data: bytes | bytearray | memoryview) -> Net:
@@ -21,135 +52,116 @@ def read(data: bytes | bytearray | memoryview) -> Net:
 
     This is the container alone; :func:`open_model` also checks the graph and loads side files.
     """
-    reader = Reader(data)
-    return reader.table(Net, reader.follow(0), 0)
+    reader = _AnyRelease(data)
+    net = reader.table(Net, reader.follow(0), 0)
+    for op in all_ops(net):
+        op.type = _meant_type(op, versioned=net.extra_info is not None)
+    return net
 
 
-class Reader:
-    """One pass over one FlatBuffer, which counts what it builds against the limits."""
+def _meant_type(op: Op, versioned: bool) -> OpType:
+    p = op.main
+    if op.type == OpType.InstanceNorm and len(op.input_indexes) == 1:
+        # Before 0.2.1.6 this number was BatchNorm, which with three inputs already meant InstanceNorm.
+        return OpType.BatchNorm if isinstance(p, BatchNorm) and len(p.var_data) else op.type
+    if op.type == OpType.ConvTranspose3D and p is None:
+        return OpType.ZeroGrad
+    retired = (
+        op.type == _POOL_INT8
+        or _FORMER_TABLES.get(op.type) is type(p)
+        # Relu6Grad took two tensors to one, and often had no table.
+        or (op.type == OpType.Identity and not versioned and len(op.input_indexes) > len(op.output_indexes))
+        or (isinstance(p, UnknownParameter) and _LINEAR_QUANTIZERS.get(p.number) == op.type)
+    )
+    return OpType(-op.type) if retired else op.type
 
-    def __init__(self, data: bytes | bytearray | memoryview) -> None:
-        self.data = memoryview(data).cast("B").toreadonly()
-        self.size = len(self.data)
-        self.bytes_left = limits.MAX_EXPANSION * self.size + limits.EXPANSION_SLACK
-        self.ops = self.tables = self.items = 0
-        self.layouts: dict[tuple[type[Table], int], tuple[int, list[tuple[Slot, int, int]]]] = {}
 
-    def check(self, start: int, size: int) -> None:
-        if start < 0 or start + size > self.size:
-            raise MNNError(
-                f"truncated or corrupt: it needs bytes {start:,} to {start + size:,} but has {self.size:,}"
-            )
+class _AnyRelease(Reader):
+    """Also reads the tables whose layout has changed."""
 
-    def spend(self, size: int) -> None:
-        self.bytes_left -= size
-        if self.bytes_left < 0:
-            raise MNNError(f"shared offsets expand past the limit of {limits.MAX_EXPANSION} times its size")
-
-    def follow(self, at: int) -> int:
-        """Where the offset stored at ``at`` points. Offsets only point forward, so there are no cycles."""
-        self.check(at, 4)
-        (offset,) = _uint32(self.data, at)
-        if offset < 4:
-            raise MNNError(f"corrupt: the offset at byte {at:,} points at itself")
-        return at + offset
-
-    def vector(self, at: int, width: int) -> tuple[int, int]:
-        """The start and the length of the vector at ``at``."""
-        self.check(at, 4)
-        (length,) = _uint32(self.data, at)
-        self.check(at + 4, length * width)
-        self.spend(4 + length * width)
-        return at + 4, length
-
-    def item_vector(self, at: int, width: int) -> tuple[int, int]:
-        """The same for a vector whose elements become Python objects."""
-        start, length = self.vector(at, width)
-        self.items += length
-        if self.items > limits.MAX_ITEMS:
-            raise MNNError(f"more names, dims and ids than the limit of {limits.MAX_ITEMS:,}")
-        return start, length
-
-    def string(self, at: int) -> str:
-        start, length = self.vector(at, 1)
-        self.check(start, length + 1)
-        if self.data[start + length]:
-            raise MNNError(f"corrupt: the string at byte {at:,} has no terminator")
-        return str(self.data[start : start + length], "utf-8", "surrogateescape")
-
-    def offsets(self, vtable: int, count: int) -> tuple[int, ...]:
-        """Where a table keeps each of its first ``count`` slots; 0 for an absent one."""
-        self.check(vtable, 4)
-        (size,) = scalar("H").unpack_from(self.data, vtable)
-        if size < 4 or size % 2:
-            raise MNNError(f"corrupt: no table layout at byte {vtable:,}")
-        self.check(vtable, size)
-        stored = min(count, size // 2 - 2)
-        return struct.unpack_from(f"<{stored}H", self.data, vtable + 4) + (0,) * (count - stored)
-
-    def layout(self, table: type[Table], vtable: int) -> tuple[int, list[tuple[Slot, int, int]]]:
-        """The bytes that a table spans, and its present slots, each with its offset and the one before."""
-        fields = slots(table)
-        offsets = self.offsets(vtable, fields[-1].number + 1 if fields else 0)
-        present = [(s, offsets[s.number], offsets[s.number - 1]) for s in fields if offsets[s.number]]
-        ends = [at + (scalar(s.code).size if s.kind is Kind.SCALAR else 4) for s, at, _ in present]
-        self.layouts[table, vtable] = found = max(ends, default=4), present
-        return found
-
-    def vtable(self, at: int) -> int:
-        self.check(at, 4)
-        return int(at - _int32(self.data, at)[0])
+    def parameter(self, op: int, number: int, at: int, depth: int) -> Table | UnknownParameter | None:
+        if number in _LINEAR_QUANTIZERS and self.number(op, _OP_TYPE_SLOT, "i") == _LINEAR_QUANTIZERS[number]:
+            return UnknownParameter(number)
+        p = super().parameter(op, number, at, depth)
+        if isinstance(p, RandomUniform) and 0 < p.low < 1e-43:
+            p.low = 0.0  # Before 1.1.7 the slot held a DataType, whose bits make a denormal.
+        return p
 
     def table(self, table: type[T], at: int, depth: int) -> T:
-        self.count(table, depth)
-        vtable = self.vtable(at)
-        size, present = self.layouts.get((table, vtable)) or self.layout(table, vtable)
-        self.check(at, size)
-        self.spend(size)
-        values = {}
-        for slot, offset, previous in present:
-            if slot.kind is Kind.SCALAR:
-                values[slot.name] = slot.element(scalar(slot.code).unpack_from(self.data, at + offset)[0])
-            elif slot.kind is not Kind.UNION:
-                values[slot.name] = self.value(slot, self.follow(at + offset), depth + 1)
-            elif previous:
-                self.check(at + previous, 1)
-                values[slot.name] = self.parameter(
-                    self.data[at + previous], self.follow(at + offset), depth + 1
-                )
-        return table(**values)
-
-    def count(self, table: type[Table], depth: int) -> None:
-        self.tables += 1
-        self.ops += table is Op
-        if depth > limits.MAX_DEPTH:
-            raise MNNError(f"tables nest deeper than the limit of {limits.MAX_DEPTH}")
-        if self.ops > limits.MAX_OPS:
-            raise MNNError(f"more ops than the limit of {limits.MAX_OPS:,}")
-        if self.tables > limits.MAX_TABLES:
-            raise MNNError(f"more tables than the limit of {limits.MAX_TABLES:,}")
-
-    def parameter(self, number: int, at: int, depth: int) -> Table | UnknownParameter | None:
-        if number in PARAMETERS:
-            return self.table(PARAMETERS[number], at, depth)
-        return UnknownParameter(number) if number else None
+        if table is RNNParam and self.is_first_gru(at):
+            return table(**self.first_gru(at, depth))
+        if table is Plugin and not self.has_attributes(at):
+            name = self.field(at, 0)
+            return table(**{"type": self.string(self.follow(name)) if name else ""})
+        return super().table(table, at, depth)
 
     def value(self, slot: Slot, at: int, depth: int) -> Any:
-        """The string, vector or table at ``at``."""
-        if slot.kind is Kind.NUMBERS:
-            start, length = self.item_vector(at, scalar(slot.code).size)
-            return tuple(map(slot.element, struct.unpack_from(f"<{length}{slot.code}", self.data, start)))
-        if slot.kind is Kind.STRING:
-            return self.string(at)
-        if slot.kind is Kind.ARRAY:
-            start, length = self.vector(at, slot.element.itemsize)
-            return np.frombuffer(self.data, slot.element, length, start)
-        if slot.kind is Kind.TABLE:
-            return self.table(slot.element, at, depth)
-        start, length = self.item_vector(at, 4)
-        if slot.element is Op and length > limits.MAX_OPS:
-            raise MNNError(f"{length:,} ops, more than the limit of {limits.MAX_OPS:,}")
-        targets = map(self.follow, range(start, start + 4 * length, 4))
-        if slot.kind is Kind.STRINGS:
-            return [self.string(target) for target in targets]
-        return [self.table(slot.element, target, depth) for target in targets]
+        if slot.name == "init_command" and self.is_table(at):
+            return [self.table(RegionCommand, at, depth)]  # One command, not a vector, before 2.3.0.
+        if slot.element is ExtraInfo and (self.first_table(at, 0) or self.first_table(at, 1)):
+            return None  # GPU kernels before 1.2.0, which mean nothing on a CPU.
+        return super().value(slot, at, depth)
+
+    def is_first_gru(self, at: int) -> bool:
+        """Before 1.1.6 the weights took slots 3 to 6 or 3 to 10. Now they take 4 to 8 or 4 to 13."""
+        offsets = self.offsets(self.vtable(at), 14)
+        return [number for number in range(3, 14) if offsets[number]] in ([*range(3, 7)], [*range(3, 11)])
+
+    def first_gru(self, at: int, depth: int) -> dict[str, Any]:
+        self.count(RNNParam, depth)
+        fields = {name: self.field(at, number) for number, name in enumerate(_FIRST_GRU_WEIGHTS, 3)}
+        return {
+            "num_units": self.number(at, 0, "i"),
+            "is_bidirectional_rnn": bool(self.number(at, 1, "?")),
+            "keep_all_outputs": bool(self.number(at, 2, "?")),
+            **{
+                name: self.table(Blob, self.follow(field), depth + 1)
+                for name, field in fields.items()
+                if field
+            },
+        }
+
+    def has_attributes(self, plugin: int) -> bool:
+        """Before 0.2.2.3 a plugin held a network or blobs where it now has keyed attributes."""
+        attribute = self.first_table(plugin, 1)
+        try:
+            key = self.field(attribute, 3) if attribute else 0
+            return bool(key) and self.string(self.follow(key)).isprintable()
+        except MNNError:
+            return False
+
+    def field(self, at: int, number: int) -> int:
+        """Where the table at ``at`` keeps a slot, or 0."""
+        offset = self.offsets(self.vtable(at), number + 1)[number]
+        return offset and at + offset
+
+    def number(self, at: int, number: int, code: str) -> int:
+        if not (field := self.field(at, number)):
+            return 0
+        self.check(field, scalar(code).size)
+        return int(scalar(code).unpack_from(self.data, field)[0])
+
+    def first_table(self, at: int, number: int) -> int:
+        """Where the first element of a slot is, if the slot holds a vector of tables, or 0."""
+        try:
+            vector = self.follow(field) if (field := self.field(at, number)) else 0
+            if not vector or self.is_table(vector):
+                return 0
+            self.check(vector, 8)
+            (length,) = scalar("I").unpack_from(self.data, vector)
+            self.check(vector + 4, 4 * length)
+            first = self.follow(vector + 4) if length else 0
+        except MNNError:
+            return 0
+        return first if first and self.is_table(first) else 0
+
+    def is_table(self, at: int) -> bool:
+        """Whether ``at`` leads to a consistent vtable. A vector's length, taken for that offset, does not."""
+        try:
+            vtable = self.vtable(at)
+            offsets = self.offsets(vtable, 16)
+        except MNNError:
+            return False
+        length, size = scalar("2H").unpack_from(self.data, vtable)
+        apart = vtable + length <= at or at + size <= vtable
+        return apart and at % 4 == vtable % 2 == 0 and max(offsets) < size and 4 <= size <= self.size - at

@@ -2,8 +2,23 @@
 
 from .record import OpenEnum
 
+RETIRED_OPS = {
+    57: "QuantizedMatMul",
+    59: "QuantizedRelu",
+    60: "QuantizedRelu6",
+    155: "QuantizeLinear",
+    156: "DequantizeLinear",
+    262: "Relu6Grad",
+    516: "PoolInt8",
+}
+"""Ops that MNN has dropped. Their numbers have new owners, so they are read as ``OpType(-number)``."""
+
 
 class OpType(OpenEnum):
+    @classmethod
+    def _name_of(cls, value: int) -> str:
+        return RETIRED_OPS.get(-value) or super()._name_of(value)
+
     AbsVal, QuantizedAdd, ArgMax, AsString, InstanceNorm, BatchToSpaceND, Copy, BinaryOp = range(8)
     Bnll, Cast, Concat, Const, Convolution, ConvolutionDepthwise, Crop, CropAndResize = range(8, 16)
     ImageProcess, Deconvolution, DeconvolutionDepthwise, Dequantize, DetectionOutput = range(16, 21)

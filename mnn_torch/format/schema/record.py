@@ -56,8 +56,12 @@ class OpenEnum(enum.IntEnum):
         if not isinstance(value, int):
             return None
         member = int.__new__(cls, value)
-        member._name_, member._value_ = f"Unknown{value}", value
+        member._name_, member._value_ = cls._name_of(value), value
         return member
+
+    @classmethod
+    def _name_of(cls, value: int) -> str:
+        return f"Unknown{value}"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return type(self), (int(self),)
