@@ -79,8 +79,9 @@ def encode_conv(
 def reencode_conv(p: Convolution2D, weight: ArrayLike) -> Convolution2D:
     """A copy of ``p`` that holds ``weight`` the way it held its own: same bits, groups and symmetry.
 
-    Unchanged weights give ``p`` itself. A sparse layer turns dense when that is smaller, and loses its
-    hint for MNN's sparse kernels, which counts the zeros, when those have moved.
+    Unchanged weights give ``p`` itself. The hint for MNN's sparse kernels counts the zeros, so it is
+    dropped when they move. Sparse floats need that hint and turn dense with it; sparse integers turn
+    dense when that is smaller.
     """
     values = np.asarray(weight, np.float32).reshape(-1)
     before, quan = conv_weight(p, values.size), p.quan_parameter
@@ -88,9 +89,8 @@ def reencode_conv(p: Convolution2D, weight: ArrayLike) -> Convolution2D:
         return p
     if has_codes(p):
         new = _requantize(p, values)
-    elif quan is not None and len(quan.index) and 0 < 2 * np.count_nonzero(values) < values.size:
-        index = np.flatnonzero(values).astype(np.uint32)
-        new = replace(p, quan_parameter=_with_scales(replace(quan, index=index), values[index]))
+    elif quan is not None and len(quan.index) and np.array_equal(before == 0, values == 0):
+        new = replace(p, quan_parameter=_with_scales(quan, values[quan.index]))
     else:
         new = encode_conv(p, values, "fp16" if quan is not None and quan.type == Encoding.HALF else "float32")
     same_zeros = p.sparse_parameter is not None and np.array_equal(_zeros(p), _zeros(new))

@@ -91,14 +91,14 @@ class _AnyRelease(Reader):
         if table is RNNParam and self.is_first_gru(at):
             return table(**self.first_gru(at, depth))
         if table is Plugin and not self.has_attributes(at):
-            name = self.field(at, 0)
-            return table(**{"type": self.string(self.follow(name)) if name else ""})
+            name = self.child(at, 0)
+            return table(**{"type": self.string(name) if name else ""})
         return super().table(table, at, depth)
 
     def value(self, slot: Slot, at: int, depth: int) -> Any:
-        if slot.name == "init_command" and self.is_table(at):
+        if slot.name == "init_command" and self.is_table(at) and not self.first_table(at):
             return [self.table(RegionCommand, at, depth)]  # One command, not a vector, before 2.3.0.
-        if slot.element is ExtraInfo and (self.first_table(at, 0) or self.first_table(at, 1)):
+        if slot.element is ExtraInfo and self.first_table(self.child(at, 1)) and not self.is_text(at, 1):
             return None  # GPU kernels before 1.2.0, which mean nothing on a CPU.
         return super().value(slot, at, depth)
 
@@ -109,26 +109,18 @@ class _AnyRelease(Reader):
 
     def first_gru(self, at: int, depth: int) -> dict[str, Any]:
         self.count(RNNParam, depth)
-        fields = {name: self.field(at, number) for number, name in enumerate(_FIRST_GRU_WEIGHTS, 3)}
+        blobs = {name: self.child(at, number) for number, name in enumerate(_FIRST_GRU_WEIGHTS, 3)}
         return {
             "num_units": self.number(at, 0, "i"),
             "is_bidirectional_rnn": bool(self.number(at, 1, "?")),
             "keep_all_outputs": bool(self.number(at, 2, "?")),
-            **{
-                name: self.table(Blob, self.follow(field), depth + 1)
-                for name, field in fields.items()
-                if field
-            },
+            **{name: self.table(Blob, blob, depth + 1) for name, blob in blobs.items() if blob},
         }
 
     def has_attributes(self, plugin: int) -> bool:
         """Before 0.2.2.3 a plugin held a network or blobs where it now has keyed attributes."""
-        attribute = self.first_table(plugin, 1)
-        try:
-            key = self.field(attribute, 3) if attribute else 0
-            return bool(key) and self.string(self.follow(key)).isprintable()
-        except MNNError:
-            return False
+        attribute = self.first_table(self.child(plugin, 1))
+        return bool(attribute) and self.is_text(attribute, 3)
 
     def field(self, at: int, number: int) -> int:
         """Where the table at ``at`` keeps a slot, or 0."""
@@ -141,22 +133,30 @@ class _AnyRelease(Reader):
         self.check(field, scalar(code).size)
         return int(scalar(code).unpack_from(self.data, field)[0])
 
-    def first_table(self, at: int, number: int) -> int:
-        """Where the first element of a slot is, if the slot holds a vector of tables, or 0."""
+    def child(self, at: int, number: int) -> int:
+        """Where a slot of the table at ``at`` points, or 0."""
+        field = self.field(at, number)
+        return field and self.follow(field)
+
+    def is_text(self, at: int, number: int) -> bool:
         try:
-            vector = self.follow(field) if (field := self.field(at, number)) else 0
-            if not vector or self.is_table(vector):
-                return 0
-            self.check(vector, 8)
-            (length,) = scalar("I").unpack_from(self.data, vector)
-            self.check(vector + 4, 4 * length)
-            first = self.follow(vector + 4) if length else 0
+            return bool(text := self.child(at, number)) and self.string(text).isprintable()
+        except MNNError:
+            return False
+
+    def first_table(self, at: int) -> int:
+        """Where the first element is if ``at`` starts like a vector of tables, or else 0."""
+        try:
+            self.check(at, 4)
+            length = scalar("I").unpack_from(self.data, at)[0] if at else 0
+            self.check(at + 4, 4 * length)
+            elements = [self.follow(at + 4 + 4 * i) for i in range(min(length, 4))]
         except MNNError:
             return 0
-        return first if first and self.is_table(first) else 0
+        return elements[0] if elements and all(map(self.is_table, elements)) else 0
 
     def is_table(self, at: int) -> bool:
-        """Whether ``at`` leads to a consistent vtable. A vector's length, taken for that offset, does not."""
+        """Whether ``at`` leads to a vtable that is consistent with it."""
         try:
             vtable = self.vtable(at)
             offsets = self.offsets(vtable, 16)

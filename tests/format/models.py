@@ -46,6 +46,27 @@ def conv_net(p, kind=s.OpType.Convolution):
     return chain((kind, p), shape=(1, p.common.input_count, 3, 5))
 
 
+def constant_net(blob):
+    """A network that adds a constant, untagged, to its input."""
+    return s.Net(
+        tensor_name=["x", "constant", "plain", "y"],
+        output_name=["y"],
+        oplists=[
+            s.Op(
+                type=s.OpType.Input, main=s.Input(dims=(1,), dformat=s.DataFormat.NCHW), output_indexes=(0,)
+            ),
+            s.Op(type=s.OpType.Const, main=blob, output_indexes=(1,)),
+            s.Op(
+                type=s.OpType.ConvertTensor,
+                main=s.TensorConvertInfo(),
+                input_indexes=(1,),
+                output_indexes=(2,),
+            ),
+            s.Op(type=s.OpType.BinaryOp, main=s.BinaryOp(), input_indexes=(2, 0), output_indexes=(3,)),
+        ],
+    )
+
+
 def pruned(*shape, seed=0):
     """Weights of which about one in twenty is not zero."""
     return floats(*shape, seed=seed) * (np.random.default_rng(seed + 1).random(shape) < 0.05)
@@ -68,7 +89,12 @@ def encodings():
     codes = np.random.default_rng(0).integers(-128, 128, 384).astype(np.int8)
     found["raw"] = conv(64, quan_parameter=s.IDSTQuan(type=4, buffer=codes, alpha=floats(12) / 50))
     index = np.arange(1, 384, 7, dtype=np.uint32)
-    found["indexed"] = conv(64, quan_parameter=s.IDSTQuan(index=index, alpha=floats(55), weight_size=384))
+    counts = {"NNZElement": 55, "blockNumber": 55, "sparseBlockKernel": 1, "sparseBlockOC": 1}
+    found["indexed"] = conv(
+        64,
+        quan_parameter=s.IDSTQuan(index=index, alpha=floats(55), weight_size=384),
+        sparse_parameter=s.SparseCommon(args=[s.Attribute(key=key, i=n) for key, n in counts.items()]),
+    )
     return found
 
 
