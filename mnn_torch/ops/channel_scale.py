@@ -28,14 +28,14 @@ def scale(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: Layo
     if x.ndim < 2 or x.shape[axis] != weight.shape[0]:
         wanted = f"(N, ..., {weight.shape[0]})" if layout == "NHWC" else f"(N, {weight.shape[0]}, ...)"
         raise ValueError(f"Scale in {layout} needs shape {wanted}, got {tuple(x.shape)}")
-    shape = [-1] + [1] * (x.ndim - 1 - axis)
-    weight = weight.view(shape)
+    if axis < x.ndim - 1:
+        shape = (-1,) + (1,) * (x.ndim - 2)
+        weight, bias = weight.view(*shape), None if bias is None else bias.view(*shape)
     if bias is None:
         return x * weight
-    bias = bias.view(shape)
-    if not is_eager(x):
+    if torch.compiler.is_compiling():
         return x * weight + bias
-    if x.is_cpu and x.stride(axis) != 1 and bias.dtype == weight.dtype:
+    if x.stride(axis) != 1 and x.is_cpu and bias.dtype == weight.dtype and is_eager(x):
         # The CPU's addcmul is not vectorised when two operands are constant along the innermost axis.
         return (x * weight).add_(bias)
     return torch.addcmul(bias, x, weight)

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mnn_torch.ops.layout import from_nchw, to_nchw
-from mnn_torch.ops.sampling import Coordinates, Mode, float32, source_positions, taps
+from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
+from mnn_torch.ops.sampling import Coordinates, Mode, Step, float32, scaled_size, source_positions, taps
 from mnn_torch.ops.tracing import channels_innermost, holds, is_eager, is_static, known
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
@@ -26,14 +27,11 @@ _SMALL = 2**16  # Below this many output values, one native call beats two faste
 def resample(
     x: Tensor,
     sizes: Sequence[int],
-    scales: Sequence[float | Tensor | None],
+    scales: Sequence[Step],
     mode: Mode,
     coordinates: Coordinates,
 ) -> Tensor:
-    """Resize the last ``len(sizes)`` axes of (N, C, ...), keeping the memory format.
-
-    Each axis steps by 1 / scale, or by its input size over its output size where its scale is None.
-    """
+    """Resize the last ``len(sizes)`` axes of (N, C, ...), keeping the memory format."""
     if mode in ("bilinear", "bicubic") and not x.is_floating_point():
         raise TypeError(f"mode={mode!r} needs a floating-point input, got {x.dtype}")
     first = x.ndim - len(sizes)
@@ -54,14 +52,50 @@ def resample(
     y = from_nchw(x, "NHWC") if innermost else x
     if mode in ("bilinear", "bicubic") and x.dtype != torch.float64:
         y = y.float()
-    for axis, m, k in list(zip(axes, sizes, scales, strict=True))[::-1]:
-        y = _resample_axis(y, axis, m, k, mode, coordinates)
+    if mode == "bilinear" and _fusing() and innermost and axes == [1, 2] and known(x.shape[1] % 8 == 0):
+        y = _bilinear_in_one_pass(y, sizes, scales, coordinates)
+    else:
+        for axis, m, k in list(zip(axes, sizes, scales, strict=True))[::-1]:
+            y = _resample_axis(y, axis, m, k, mode, coordinates)
     return (to_nchw(y, "NHWC") if innermost else y).to(x.dtype)
 
 
-def _implied(n: int, m: int, scale: float | Tensor | None) -> bool:
+def resample_any_axes(
+    x: Tensor,
+    sizes: Sequence[int | None],
+    scales: Sequence[Step] | Tensor,
+    mode: Mode,
+    coordinates: Coordinates,
+    layout: Layout,
+) -> Tensor:
+    """:func:`resample` with a size and a step for every axis in the tensor's own order, as files give them.
+
+    A size of None is the scaled size, or the input's without a scale. The batch and the channels take part
+    only from the first of them that changes.
+    """
+    order = (0, x.ndim - 1, *range(1, x.ndim - 1)) if layout == "NHWC" and x.ndim > 2 else range(x.ndim)
+    steps: list[Any] = [scales[axis] for axis in order]
+    wanted = []
+    for axis, step in zip(order, steps, strict=True):
+        size = sizes[axis]
+        wanted.append(
+            size if size is not None else x.shape[axis] if step is None else scaled_size(x.shape[axis], step)
+        )
+    x, first = to_nchw(x, layout), 0
+    while first < min(2, x.ndim) and holds(x.shape[first] == wanted[first]):
+        first += 1
+    return from_nchw(resample(x, wanted[first:], steps[first:], mode, coordinates), layout)
+
+
+def scaled_shape(x: Tensor, scales: Tensor) -> Tensor:
+    """The int32 sizes of ``x`` after ``scales``, for scales that are only known as a tensor."""
+    shape = torch.stack([scales.new_full((), size, dtype=torch.float32) for size in x.shape])
+    return (shape * scales.float().reshape(-1)).int()
+
+
+def _implied(n: int, m: int, scale: Step) -> bool:
     """Whether 1 / scale is n / m anyway."""
-    if scale is None or isinstance(scale, Tensor):
+    if scale is None or isinstance(scale, (Tensor, tuple)):
         return False
     scale = float32(scale)
     return scale == int(scale) or (is_static(n) and is_static(m) and n * scale == m)
@@ -104,13 +138,32 @@ def _onnx_resize(x: Tensor, sizes: Sequence[int], coordinates: Coordinates) -> T
     return torch.onnx.ops.symbolic("Resize", (x, None, None, wanted), attributes, dtype=x.dtype, shape=shape)
 
 
+def _fusing() -> bool:
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
+def _bilinear_in_one_pass(
+    x: Tensor, sizes: Sequence[int], scales: Sequence[Step], coordinates: Coordinates
+) -> Tensor:
+    """For Inductor and (N, H, W, C) with whole vectors of channels: four taps and no image in between."""
+    (rows, row_weights), (columns, column_weights) = [
+        taps(source_positions(n, m, k, coordinates, x.device), n, "bilinear")
+        for n, m, k in zip(x.shape[1:3], sizes, scales, strict=True)
+    ]
+    down, across = torch.stack(row_weights).to(x.dtype), torch.stack(column_weights).to(x.dtype)
+    terms = [
+        x.index_select(1, rows[i]).index_select(2, columns[j]) * (down[i, :, None, None] * across[j, :, None])
+        for i in range(2)
+        for j in range(2)
+    ]
+    return terms[0] + terms[1] + terms[2] + terms[3]
+
+
 def _infers_on_cpu(x: Tensor) -> bool:
     return is_eager(x) and x.is_cpu and not (x.requires_grad and torch.is_grad_enabled())
 
 
-def _resample_axis(
-    x: Tensor, axis: int, m: int, scale: float | Tensor | None, mode: Mode, coordinates: Coordinates
-) -> Tensor:
+def _resample_axis(x: Tensor, axis: int, m: int, scale: Step, mode: Mode, coordinates: Coordinates) -> Tensor:
     n = x.shape[axis]
     if mode in ("bilinear", "bicubic") and not isinstance(scale, Tensor) and _infers_on_cpu(x):
         groups, row = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
@@ -122,7 +175,7 @@ def _resample_axis(
     positions, weights = taps(source_positions(n, m, scale, coordinates, x.device), n, mode)
     if not weights:
         return _select(x, axis, positions[0])
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if _fusing():
         # Stacking makes Inductor store the tables instead of working them out again for each pixel.
         positions, weights = list(torch.stack(positions).unbind()), list(torch.stack(weights).unbind())
     weights = [weight.to(x.dtype).view(-1, *[1] * (x.ndim - 1 - axis)) for weight in weights]
@@ -141,7 +194,7 @@ def _select(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=32)
 def _row_tables(
-    groups: int, n: int, m: int, scale: float | None, mode: Mode, coordinates: Coordinates
+    groups: int, n: int, m: int, scale: Step, mode: Mode, coordinates: Coordinates
 ) -> tuple[Tensor, Tensor, Tensor]:
     """``embedding_bag``'s indices, offsets and weights that turn each group of ``n`` rows into ``m``."""
     cpu = torch.device("cpu")

@@ -11,6 +11,9 @@ from mnn_torch.ops.tracing import is_static
 
 Mode = Literal["nearest", "nearest_round", "bilinear", "bicubic"]
 Coordinates = Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel", "tf_half_pixel"]
+Step = float | Tensor | tuple[float, float] | None
+"""How far apart outputs are: 1 / scale for a number or tensor, or None for input size / output size.
+A pair is (step, offset) outright, whatever the coordinate mode."""
 
 
 def float32(value: float) -> float:
@@ -56,11 +59,11 @@ def _quotient(a: int, b: int, device: torch.device) -> float | Tensor:
     return (one * a) / (one * b)  # CUDA divides by a number through its reciprocal, which rounds twice.
 
 
-def source_positions(
-    n: int, m: int, scale: float | Tensor | None, coordinates: Coordinates, device: torch.device
-) -> Tensor:
-    """The float32 position in ``n`` inputs of each of ``m`` outputs. The step is 1 / scale, or else n / m."""
+def source_positions(n: int, m: int, scale: Step, coordinates: Coordinates, device: torch.device) -> Tensor:
+    """The float32 position in ``n`` inputs of each of ``m`` outputs."""
     i = torch.arange(m, device=device).to(torch.float32)
+    if isinstance(scale, tuple):
+        return i * scale[0] + scale[1]
     if coordinates == "align_corners":
         return i * _quotient(n - 1, max(m - 1, 1) if is_static(m) else _positive(m - 1), device)
     if scale is None:

@@ -15,6 +15,7 @@ from mnn_torch.ops.tracing import channels_innermost, holds, known
 Direction = Literal["space_to_batch", "batch_to_space"]
 Blocks = Sequence[int] | Tensor
 Margins = Sequence[Sequence[int]] | Sequence[int] | Tensor | None
+Pairs = tuple[tuple[int, int], ...]
 
 
 def space_to_batch_nd(
@@ -30,9 +31,12 @@ def space_to_batch_nd(
     >>> space_to_batch_nd(torch.tensor([[[1, 2, 3]]]), [2], [[1, 0]]).tolist()
     [[[0, 2]], [[1, 3]]]
     """
-    blocks, pads = _arguments(block_shape, padding, "padding")
+    return _to_batch(x, *_arguments(block_shape, padding, "padding"), layout)
+
+
+def _to_batch(x: Tensor, blocks: Sequence[int], pads: Pairs, layout: Layout) -> Tensor:
     if _stored_as_nhwc(x, blocks, layout):
-        return to_nchw(space_to_batch_nd(from_nchw(x, "NHWC"), blocks, pads, layout="NHWC"), "NHWC")
+        return to_nchw(_to_batch(from_nchw(x, "NHWC"), blocks, pads, "NHWC"), "NHWC")
     first, count = _first_axis(x, blocks, layout), len(blocks)
     if not all(known(before == 0) and known(after == 0) for before, after in pads):
         x = F.pad(x, [0, 0] * (x.ndim - first - count) + [pad for pair in pads[::-1] for pad in pair])
@@ -55,9 +59,12 @@ def batch_to_space_nd(
     >>> batch_to_space_nd(torch.tensor([[[0, 2]], [[1, 3]]]), [2], [[1, 0]]).tolist()
     [[[1, 2, 3]]]
     """
-    blocks, cuts = _arguments(block_shape, crops, "crops")
+    return _to_space(x, *_arguments(block_shape, crops, "crops"), layout)
+
+
+def _to_space(x: Tensor, blocks: Sequence[int], cuts: Pairs, layout: Layout) -> Tensor:
     if _stored_as_nhwc(x, blocks, layout):
-        return to_nchw(batch_to_space_nd(from_nchw(x, "NHWC"), blocks, cuts, layout="NHWC"), "NHWC")
+        return to_nchw(_to_space(from_nchw(x, "NHWC"), blocks, cuts, "NHWC"), "NHWC")
     first, count, entries = _first_axis(x, blocks, layout), len(blocks), math.prod(blocks)
     if holds(x.shape[0] % entries != 0):
         raise ValueError(f"block_shape={list(blocks)} needs a batch that {entries} divides, got {x.shape[0]}")
@@ -77,9 +84,7 @@ def batch_to_space_nd(
     return y.contiguous()
 
 
-def _arguments(
-    block_shape: Any, margins: Any, name: str
-) -> tuple[tuple[int, ...], tuple[tuple[int, int], ...]]:
+def _arguments(block_shape: Any, margins: Any, name: str) -> tuple[tuple[int, ...], Pairs]:
     """The blocks and one (before, after) pair for each, from sequences, arrays or tensors."""
     blocks, margins = [v.tolist() if hasattr(v, "tolist") else v for v in (block_shape, margins)]
     if not isinstance(blocks, (list, tuple)) or not blocks:
@@ -145,7 +150,10 @@ class SpaceBatch(nn.Module):
         self.direction, self.layout = direction, layout
 
     def forward(self, x: Tensor, block_shape: Blocks | None = None, padding: Margins = None) -> Tensor:
-        function = space_to_batch_nd if self.direction == "space_to_batch" else batch_to_space_nd
+        to_batch = self.direction == "space_to_batch"
+        if block_shape is None and padding is None:
+            return (_to_batch if to_batch else _to_space)(x, self.block_shape, self.padding, self.layout)
+        function = space_to_batch_nd if to_batch else batch_to_space_nd
         blocks = self.block_shape if block_shape is None else block_shape
         return function(x, blocks, self.padding if padding is None else padding, layout=self.layout)
 
