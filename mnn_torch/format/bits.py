@@ -33,4 +33,4 @@ def pack(numbers: NDArray[np.uint8], width: int) -> bytes:
     """The inverse of :func:`unpack`."""
     if width == 8:
         return numbers.tobytes()
-    return np.packbits(np.unpackbits(numbers[:, None] << (8 - width), axis=1, count=width)).tobytes()
+    return np.packbits(np.unpackbits(numbers[:, None] << np.uint8(8 - width), axis=1, count=width)).tobytes()

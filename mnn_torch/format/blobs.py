@@ -94,7 +94,8 @@ def _values(blob: Blob) -> np.ndarray:
         case DataType.DT_INT64:
             return _saturate(np.ravel(blob.int64s if len(blob.int64s) else blob.int32s))
         case DataType.DT_BOOL:
-            return (np.ravel(max(blob.int32s, blob.uint8s, blob.int8s, key=len)) != 0).astype(np.int32)
+            fields: list[np.ndarray] = [blob.int32s, blob.uint8s, blob.int8s]
+            return (np.ravel(max(fields, key=len)) != 0).astype(np.int32)
         case DataType.DT_UINT8 | DataType.DT_QUINT8:
             return np.asarray(blob.uint8s, np.uint8).reshape(-1)
         case DataType.DT_INT8 | DataType.DT_QINT8:

@@ -73,7 +73,7 @@ def encode_conv(
         read_type=0 if symmetric else groups,
         scale_storage=ScaleStorageType.FP16 if half_scales else ScaleStorageType.FP32,
     )
-    return replace(p, quan_parameter=_quantize(quan, values.reshape(groups, -1), bits))
+    return replace(p, quan_parameter=_with_codes(*_quantize(quan, values.reshape(groups, -1), bits), bits))
 
 
 def reencode_conv(p: Convolution2D, weight: ArrayLike) -> Convolution2D:
@@ -111,17 +111,26 @@ def _requantize(p: Convolution2D, values: FloatArray) -> Convolution2D:
     rows = values.reshape(codes.scale.size, -1)
     # Kernels for 7 bits and fewer add pairs of products in 16 bits, so their range must be kept.
     bits = min(codes.bits, fixed.nbits) if fixed is not None and fixed.nbits > 1 else codes.bits
-    if quan is not None and len(quan.buffer):
-        return replace(p, quan_parameter=_quantize(quan, rows, bits))
-    assert fixed is not None
-    # The int32 bias is in units of this scale, so it stays.
     top = (1 << (bits - 1)) - 1
-    q = _round(rows, codes.scale, codes.offset, min(-top, int(codes.q.min())), max(top, int(codes.q.max())))
-    return replace(p, symmetric_quan=replace(fixed, weight=q.reshape(-1)))
+    low, high = min(-top, int(codes.q.min())), max(top, int(codes.q.max()))
+    on_old_grid = _round(rows, codes.scale, codes.offset, low, high)
+    if quan is None or not len(quan.buffer):
+        assert fixed is not None
+        # The int32 bias is in units of this scale, so it stays.
+        return replace(p, symmetric_quan=replace(fixed, weight=on_old_grid.reshape(-1)))
+    fresh, q = _quantize(quan, rows, bits)
+    # Groups that still lie on their grid keep it: in a full int8 network, the last bit of a scale
+    # flips roundings, and those cascade.
+    with np.errstate(all="ignore"):
+        error = replace(codes, q=on_old_grid).dequantize().reshape(rows.shape) - rows
+        kept = (np.abs(error).max(axis=1) < np.abs(codes.scale) / 100)[:, None]
+    old, new = (stored_scales(x).reshape(len(rows), -1) for x in (quan, fresh))
+    fresh = _with_scales(fresh, np.where(kept, old, new).reshape(-1))
+    return replace(p, quan_parameter=_with_codes(fresh, np.where(kept, on_old_grid, q), codes.bits))
 
 
-def _quantize(quan: IDSTQuan, rows: FloatArray, bits: int) -> IDSTQuan:
-    """Fill ``quan`` with ``rows``, one scale each, under the conventions that its fields declare."""
+def _quantize(quan: IDSTQuan, rows: FloatArray, bits: int) -> tuple[IDSTQuan, Int8Array]:
+    """Give ``quan`` a scale for each row, under the conventions that its fields declare, and round."""
     _check_finite(rows)
     if not scale_factor(quan):
         quan = replace(quan, quant_scale=1.0)
@@ -138,6 +147,10 @@ def _quantize(quan: IDSTQuan, rows: FloatArray, bits: int) -> IDSTQuan:
     else:
         quan = _with_scales(quan, np.abs(rows).max(axis=1) / top)
         q = _round(rows, stored_scales(quan), np.zeros(len(rows), np.float32), -top, top)
+    return quan, q
+
+
+def _with_codes(quan: IDSTQuan, q: Int8Array, bits: int) -> IDSTQuan:
     if quan.type == Encoding.RAW:
         return replace(quan, buffer=q.reshape(-1))
     wide = max(q.shape) > 0xFFFF

@@ -22,7 +22,7 @@ _FORMATS = {
     rb"GGUF": "a GGUF model, not an MNN model",
     rb'....\0\0\0\0\{"': "a safetensors file, not an MNN model",
     rb'\s*\{\s*"': "JSON text, not a binary MNN model",
-    rb"[\t\n\r -~]+\Z": "text, not an MNN model",
+    rb"[\t\n\r -~]{4,}\Z": "text, not an MNN model",
 }
 HEAD = 512
 """How many leading bytes are looked at."""

@@ -33,16 +33,20 @@ class Slot(NamedTuple):
     required: bool = False
 
 
-@cache
+_SLOTS: dict[type[Table], tuple[Slot, ...]] = {}
+
+
 def slots(table: type[Table]) -> tuple[Slot, ...]:
     """The fields of ``table`` in slot order."""
+    if table in _SLOTS:
+        return _SLOTS[table]
     hints = get_type_hints(table, include_extras=True)
     found: list[Slot] = []
     for field in dataclasses.fields(table):  # type: ignore[arg-type]
         wire = _wire_type(hints[field.name])
         number = (found[-1].number + 1 if found else 0) + (wire[0] is Kind.UNION)
         found.append(Slot(field.name, number, field.default, *wire))
-    return tuple(found)
+    return _SLOTS.setdefault(table, tuple(found))
 
 
 @cache

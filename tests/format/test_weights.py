@@ -181,16 +181,16 @@ def test_sparse_layer_turns_dense_with_its_weights(name, dense):
     np.testing.assert_allclose(mnn_weight(new), floats(384), atol=0.02)
 
 
-@corpus.each_model("basic", "advanced", "int8", where=lambda entry: entry["weights"] != "float32")
+@corpus.each_model("basic", "advanced", "int8", where=lambda entry: entry["weights"] != "float")
 def test_real_model_reencodes(name):
-    """Weights that barely moved are encoded afresh, and MNN gets nearly the same results from them."""
+    """Weights that moved only by float rounding are packed afresh, and keep their scales."""
     net = open_model(corpus.path(name)).net
     for op in net.oplists:
         if isinstance(op.main, s.Convolution2D):
             op.main = reencode_conv(op.main, conv_weight(op.main) * np.float32(1 + 1e-6))
     for output, y in oracle.run(write(net), corpus.inputs(name)).items():
         expected = corpus.mnn_outputs(name)[output]
-        assert np.linalg.norm(y - expected) <= 1e-3 * np.linalg.norm(expected)
+        assert np.linalg.norm(y - expected) <= 1e-4 * np.linalg.norm(expected)
 
 
 def test_int8_layer_keeps_its_scale():
