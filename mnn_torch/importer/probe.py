@@ -27,6 +27,11 @@ def meta_like(x: Tensor) -> Tensor:
     return meta(x.shape, x.dtype)
 
 
+def unchanged(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The probe of a call whose result is shaped like its first argument."""
+    return meta_like(x)
+
+
 def pointwise(function: Callable[..., Tensor]) -> Probe:
     """The probe of a broadcasting elementwise function: many times quicker than torch's meta kernels."""
 

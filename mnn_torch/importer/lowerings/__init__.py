@@ -2,6 +2,10 @@
 
 from . import constants as constants
 from . import elementwise as elementwise
+from . import image as image
+from . import indexing as indexing
+from . import normalization as normalization
+from . import reduction as reduction
 from . import resize as resize
 from . import scale as scale
 from . import shapes as shapes

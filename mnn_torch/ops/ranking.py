@@ -1,0 +1,46 @@
+"""Finding the largest and smallest elements."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .tracing import holds
+
+
+def arg_extreme(x: Tensor, axis: int, largest: bool = True) -> Tensor:
+    """The int32 position of the first largest or smallest element along ``axis``."""
+    return (x.argmax(axis) if largest else x.argmin(axis)).to(torch.int32)
+
+
+def caffe_arg_max(
+    x: Tensor,
+    k: int,
+    axis: int | None,
+    *,
+    largest: bool = True,
+    values: bool = False,
+    threshold: bool = False,
+) -> Tensor:
+    """The positions of the ``k`` best along ``axis`` as floats, followed on that axis by their ``values``.
+
+    Axis 0 stands for the last axis longer than 1, and ``None`` for each flattened item, which gives
+    (N, 1 or 2, k, 1). Places that no element fills are 0; under ``threshold``, elements below one over
+    the axis's length do not count. See ``source/backend/cpu/CPUArgMax.cpp``.
+
+    >>> caffe_arg_max(torch.tensor([[1.0, 5.0, 3.0]]), 2, 1, values=True).tolist()
+    [[1.0, 2.0, 5.0, 3.0]]
+    """
+    if axis is None:
+        flat = caffe_arg_max(x.flatten(1), k, 1, largest=largest, values=values, threshold=threshold)
+        return flat.reshape(x.shape[0], 2 if values else 1, k, *[1] * (x.ndim - 3))
+    if axis == 0:
+        axis = x.ndim - 1
+        while axis > 1 and holds(x.shape[axis] == 1):
+            axis -= 1
+    x = x.movedim(axis, -1)
+    found = torch.sym_min(k, x.shape[-1])
+    best, positions = x.topk(found, -1, largest)
+    parts = [positions.to(x.dtype), best] if values else [positions.to(x.dtype)]
+    if threshold:
+        parts = [torch.where(best * x.shape[-1] >= 1, part, 0) for part in parts]
+    return torch.cat([F.pad(part, (0, k - found)) for part in parts], -1).movedim(-1, axis)
