@@ -1,10 +1,15 @@
 """A module per op family. Importing one registers its lowerings."""
 
 from . import constants as constants
+from . import convolution as convolution
 from . import elementwise as elementwise
 from . import image as image
 from . import indexing as indexing
+from . import matrix as matrix
 from . import normalization as normalization
+from . import padding as padding
+from . import pooling as pooling
+from . import prelu as prelu
 from . import reduction as reduction
 from . import resize as resize
 from . import scale as scale

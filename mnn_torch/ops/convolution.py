@@ -1,0 +1,50 @@
+"""What MNN's convolutions need around torch's own."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mnn_torch.ops.tracing import known
+
+
+def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
+    """The (before, after) that give ``ceil(size / stride)`` windows of ``span`` elements.
+
+    Where the stride exceeds the span these can be negative: MNN centres the windows, while TensorFlow
+    starts them at the first element. See ``source/core/ConvolutionCommon.cpp``.
+
+    >>> same_padding(8, 3, 2), same_padding(8, 1, 4)
+    ((0, 1), (-1, -2))
+    """
+    needed = span - 1 - (size - 1) % stride
+    before = needed // 2 if span >= stride else torch.sym_max(needed, 0) // 2 - torch.sym_max(-needed, 0) // 2
+    return before, needed - before
+
+
+def pad_same(x: Tensor, spans: Sequence[int], strides: Sequence[int], value: float = 0.0) -> Tensor:
+    """Pad the last axes of ``x`` by :func:`same_padding`.
+
+    >>> pad_same(torch.ones(1, 4), [3], [2]).tolist()
+    [[1.0, 1.0, 1.0, 1.0, 0.0]]
+    """
+    amounts: list[int] = []
+    for axis in range(-1, -1 - len(spans), -1):
+        amounts += same_padding(x.shape[axis], spans[axis], strides[axis])
+    return x if all(known(amount == 0) for amount in amounts) else F.pad(x, amounts, value=value)
+
+
+def as_pixels(x: Tensor) -> Tensor:
+    """View the rows of (N, C) as one-pixel images: (N, C, 1, 1)."""
+    return x[..., None, None]
+
+
+def quantize_input(x: Tensor, scale: float, low: int, high: int) -> Tensor:
+    """``x * scale``, clamped and rounded half away from zero. Gradients pass straight through the rounding.
+
+    >>> quantize_input(torch.tensor([0.25, -0.75, 9.0]), 2.0, -8, 7).tolist()
+    [1.0, -2.0, 7.0]
+    """
+    x = (x * scale).clamp(low, high)
+    return x + ((x + 0.5 * x.sign()).trunc() - x).detach()
