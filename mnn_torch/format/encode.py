@@ -129,9 +129,9 @@ def _requantize(p: Convolution2D, values: FloatArray) -> Convolution2D:
     return replace(p, quan_parameter=_with_codes(fresh, np.where(kept, on_old_grid, q), codes.bits))
 
 
+@np.errstate(all="ignore")  # What overflows is refused when it is rounded.
 def _quantize(quan: IDSTQuan, rows: FloatArray, bits: int) -> tuple[IDSTQuan, Int8Array]:
     """Give ``quan`` a scale for each row, under the conventions that its fields declare, and round."""
-    _check_finite(rows)
     if not scale_factor(quan):
         quan = replace(quan, quant_scale=1.0)
     rows = rows / np.float32(scale_factor(quan))
@@ -168,15 +168,11 @@ def _with_scales(quan: IDSTQuan, alpha: FloatArray) -> IDSTQuan:
 
 
 def _round(rows: FloatArray, scale: FloatArray, offset: FloatArray, low: int, high: int) -> Int8Array:
-    _check_finite(rows)
-    with np.errstate(over="ignore"):
-        steps = (rows - offset[:, None]) / np.where(scale == 0, np.float32(np.inf), scale)[:, None]
+    if not all(np.isfinite(x).all() for x in (rows, scale, offset)):
+        raise MNNError("cannot quantise: the weights or their scales are NaN or infinite")
+    with np.errstate(all="ignore"):
+        steps = np.where(scale[:, None] == 0, 0, (rows - offset[:, None]) / scale[:, None])
     return np.clip(np.rint(steps), low, high).astype(np.int8)
-
-
-def _check_finite(rows: FloatArray) -> None:
-    if not np.isfinite(rows).all():
-        raise MNNError("weights that are NaN or infinite cannot be quantised")
 
 
 def _coded(q: Int8Array, bits: int) -> bytes:

@@ -243,6 +243,16 @@ def test_bad_payload_is_refused(name, fields, cause):
         conv_weight(replace(p, quan_parameter=replace(p.quan_parameter, **fields)))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "fields", [{"quant_scale": 1e-45}, {"alpha": np.full(12, np.nan)}], ids=["tiny", "nan"]
+)
+def test_reencoding_refuses_scales_that_overflow(fields):
+    p = ENCODINGS["int8"]
+    with pytest.raises(MNNError, match="NaN or infinite"):
+        reencode_conv(replace(p, quan_parameter=replace(p.quan_parameter, **fields)), floats(384))
+
+
 def test_bad_encoder_arguments():
     p = conv()
     with pytest.raises(ValueError, match="storage must be"):
