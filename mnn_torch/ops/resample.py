@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
 from mnn_torch.ops.sampling import Coordinates, Mode, Step, float32, scaled_size, source_positions, taps
-from mnn_torch.ops.tracing import channels_innermost, holds, is_eager, is_static, known
+from mnn_torch.ops.tracing import channels_innermost, exporting_onnx, holds, is_eager, is_static, known
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
@@ -22,6 +22,7 @@ _REPEATING = (
     ("nearest_round", "pytorch_half_pixel"),
 )
 _SMALL = 2**16  # Below this many output values, one native call beats two faster passes.
+_KEPT_ROWS = 2**16  # Larger tables are not cached, which holds a bilinear entry to 2 MB.
 
 
 def resample(
@@ -110,7 +111,7 @@ def _native(x: Tensor, sizes: Sequence[int], mode: Mode, coordinates: Coordinate
     if mode != "bilinear" or x.dtype == torch.float64:  # torch would compute float64 positions
         return None
     if torch.compiler.is_exporting():
-        if coordinates != "tf_half_pixel" and torch.onnx.is_in_onnx_export():
+        if coordinates != "tf_half_pixel" and exporting_onnx():
             return _onnx_resize(x, sizes, coordinates)
     elif torch.compiler.is_compiling():
         return None  # Inductor makes a far better kernel of the tables.
@@ -168,7 +169,8 @@ def _resample_axis(x: Tensor, axis: int, m: int, scale: Step, mode: Mode, coordi
     if mode in ("bilinear", "bicubic") and not isinstance(scale, Tensor) and _infers_on_cpu(x):
         groups, row = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
         if groups and row >= 4:  # A weighted sum of rows in one pass. It has no second derivative.
-            indices, offsets, factors = _row_tables(groups, n, m, scale, mode, coordinates)
+            tables = _kept_row_tables if groups * m <= _KEPT_ROWS else _row_tables
+            indices, offsets, factors = tables(groups, n, m, scale, mode, coordinates)
             rows = x.contiguous().view(groups * n, row)
             y = F.embedding_bag(indices, rows, offsets, mode="sum", per_sample_weights=factors.to(x.dtype))
             return y.view(*x.shape[:axis], m, *x.shape[axis + 1 :])
@@ -179,10 +181,12 @@ def _resample_axis(x: Tensor, axis: int, m: int, scale: Step, mode: Mode, coordi
         # Stacking makes Inductor store the tables instead of working them out again for each pixel.
         positions, weights = list(torch.stack(positions).unbind()), list(torch.stack(weights).unbind())
     weights = [weight.to(x.dtype).view(-1, *[1] * (x.ndim - 1 - axis)) for weight in weights]
-    y = _select(x, axis, positions[0]) * weights[0]
+    in_place = is_eager(x)
+    y = _select(x, axis, positions[0])
+    y = y.mul_(weights[0]) if in_place else y * weights[0]
     for index, weight in zip(positions[1:], weights[1:], strict=True):
         tap = _select(x, axis, index)
-        y = y.addcmul_(tap, weight) if is_eager(x) else y + tap * weight
+        y = y.addcmul_(tap, weight) if in_place else y + tap * weight
     return y
 
 
@@ -192,7 +196,6 @@ def _select(x: Tensor, axis: int, index: Tensor) -> Tensor:
     return x.index_select(axis, index)
 
 
-@functools.lru_cache(maxsize=32)
 def _row_tables(
     groups: int, n: int, m: int, scale: Step, mode: Mode, coordinates: Coordinates
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -202,3 +205,6 @@ def _row_tables(
     indices = (torch.arange(groups, device=cpu).view(-1, 1, 1) * n + torch.stack(positions, 1)).flatten()
     offsets = torch.arange(0, len(indices), len(positions), device=cpu)
     return indices, offsets, torch.stack(weights, 1).flatten().repeat(groups)
+
+
+_kept_row_tables = functools.lru_cache(maxsize=32)(_row_tables)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from mnn_torch.ops.tracing import is_static
+from mnn_torch.ops.tracing import exporting_onnx, is_static
 
 Mode = Literal["nearest", "nearest_round", "bilinear", "bicubic"]
 Coordinates = Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel", "tf_half_pixel"]
@@ -30,12 +30,17 @@ def scaled_size(size: int, scale: float) -> int:
     """
     scale = float32(scale)
     if is_static(size):
-        return int(float32(size * scale))
+        return int(float32(int(size) * scale))
     # A scale this near a simple fraction acts as that fraction, for results below 2**23 / denominator.
     for denominator in range(1, 101):
         numerator = round(scale * denominator)
         if -numerator / 2**25 <= scale * denominator - numerator <= numerator / 2**24:
             return size * numerator // denominator
+    # ONNX has float32 scalars, and MNN would overflow on the int64 products below.
+    if isinstance(size, Tensor):
+        return (size.float() * scale).long()
+    if exporting_onnx():
+        return math.floor(torch.sym_float(size) * scale)
     # Otherwise add half a unit in the last place, which doubles each time the product passes a power of two.
     mantissa, exponent = math.frexp(scale)
     numerator, denominator = int(mantissa * 2**24), 2 ** (24 - exponent)

@@ -3,24 +3,31 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import SymBool, SymInt, Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value, statically_known_true
 
 
 def is_static(size: Any) -> bool:
     """Whether ``size`` is a plain number. ``torch.jit.trace`` hands out sizes as tensors."""
-    return not isinstance(size, Tensor) and has_static_value(size)
+    return has_static_value(size) if isinstance(size, (int, SymInt)) else not isinstance(size, Tensor)
 
 
 def known(condition: Any) -> bool:
     """Whether ``condition`` holds for every value of the symbolic sizes in it."""
-    return not isinstance(condition, Tensor) and statically_known_true(condition)
+    if isinstance(condition, (bool, SymBool)):
+        return statically_known_true(condition)
+    return not isinstance(condition, Tensor) and bool(condition)
 
 
 def holds(condition: Any) -> bool:
     """Whether ``condition`` holds for this call; False when it depends on data that a trace does not have."""
-    return bool(condition) if isinstance(condition, Tensor) else guard_or_false(condition)
+    return guard_or_false(condition) if isinstance(condition, (bool, SymBool)) else bool(condition)
+
+
+def exporting_onnx() -> bool:
+    """Whether ``torch.onnx.export`` is running ``torch.export``."""
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 
 
 def channels_innermost(x: Tensor) -> bool:
@@ -34,6 +41,7 @@ def is_eager(x: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(x) is Tensor
         and not torch.jit.is_tracing()
+        and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and forward_ad.unpack_dual(x).tangent is None
     )

@@ -6,11 +6,15 @@ from mnn_torch.format.schema import (
     Axis,
     BinaryOp,
     BinaryOpOperation,
+    Blob,
     CastParam,
+    DataFormat,
     DataType,
     Interp,
     OpType,
     Resize,
+    TensorDescribe,
+    Usage,
 )
 from mnn_torch.format.schema import CoordinateTransformationMode as Ctm
 from tests.cases.case import Case, const, floats, given, ints
@@ -50,6 +54,11 @@ def scales_from_sizes(graph, x, other):
     shapes = [graph.op(OpType.Cast, cast, graph.op(OpType.Shape, None, item)) for item in (other, x)]
     scales = graph.op(OpType.BinaryOp, BinaryOp(op_type=BinaryOpOperation.REALDIV), *shapes)
     return graph.op(OpType.Interp, Interp(resize_type=LINEAR, ctm=Ctm.Asymmetric), x, scales)
+
+
+def described(*shapes):
+    blobs = [Blob(dims=shape, data_format=DataFormat.NC4HW4) for shape in shapes]
+    return [TensorDescribe(blob=blob, index=index) for index, blob in enumerate(blobs)]
 
 
 OWN = {"parity_only": False, "resized": [LARGER]}
@@ -122,6 +131,16 @@ CASES = [
         label="computed-scales",
         tolerance=2e-6,
         resized=[floats(2, 3, 6, 4), floats(2, 3, 9, 10)],
+    ),
+    interp(
+        "static-model",
+        LINEAR,
+        layout="NC4HW4",
+        fields={"height_scale": 0.6, "width_scale": 1.75, "height_offset": -0.2, "width_offset": 0.375},
+        net_fields={
+            "usage": Usage.INFERENCE_STATIC,
+            "extra_tensor_describe": described(X.shape, (2, 3, 8, 4)),
+        },
     ),
     # MNN aborts or is wrong for the rest.
     interp(
