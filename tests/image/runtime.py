@@ -37,3 +37,14 @@ def convert(image, source_size, size, matrix, **options):
     run, read = converter(source_size, size, matrix, **options)
     run(np.concatenate([image.ravel(), np.zeros(64, np.uint8)]))  # Vector loads read past the last pixel.
     return read()
+
+
+def convert_with(statements, image, size):
+    """Run Python text that sets up ``process``, and convert one 3-channel image to floats with it."""
+    import MNN
+
+    scope, shape = {"MNN": MNN}, (1, *size, 3)
+    exec(statements, scope)
+    out = MNN.Tensor(shape, MNN.Halide_Type_Float, np.zeros(shape, "f4"), MNN.Tensor_DimensionType_Tensorflow)
+    scope["process"].convert(image.ctypes.data, image.shape[1], image.shape[0], 0, out)
+    return np.array(out.getNumpyData()).reshape(shape[1:])

@@ -2,6 +2,7 @@
 
 from . import constants as constants
 from . import convolution as convolution
+from . import detection as detection
 from . import elementwise as elementwise
 from . import image as image
 from . import indexing as indexing
@@ -11,8 +12,11 @@ from . import padding as padding
 from . import pooling as pooling
 from . import prelu as prelu
 from . import reduction as reduction
+from . import regions as regions
 from . import resize as resize
 from . import scale as scale
 from . import shapes as shapes
 from . import slicing as slicing
 from . import space as space
+from . import spectrum as spectrum
+from . import transformer as transformer

@@ -44,12 +44,14 @@ def make_grid(
 
 def is_real(x: Tensor) -> bool:
     """Whether ``x`` holds data and no tracer is watching, so that tables made for it may be kept."""
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
     return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and not is_exporting()
 
 
 @contextlib.contextmanager
 def lasting() -> Iterator[None]:
-    """Make tensors that outlive the call: they must not belong to inference mode or a torch.func transform."""
+    """Make tensors that outlive the call: they belong to neither inference mode nor a transform."""
     with torch.inference_mode(False), torch._C._DisableFuncTorch():
         yield
 
@@ -70,9 +72,13 @@ def _fixed(
 
 
 @functools.lru_cache(maxsize=32)
-def cached_grid(*key: Any) -> Grid:
+def cached_grid(
+    matrix: FixedMatrix, source: Size, size: Size, device: torch.device, clip: bool, chroma: bool
+) -> Grid:
+    """Made once on the CPU, where it is exact and quick, and then kept on the device."""
     with lasting():
-        return _fixed(*key)
+        u, v, inside = _fixed(matrix, source, size, torch.device("cpu"), clip, chroma)
+        return Grid(u.to(device), v.to(device), None if inside is None else inside.to(device))
 
 
 def _trace(
@@ -131,8 +137,9 @@ def _walk(start: Tensor, step: Tensor, length: int) -> Tensor:
 def _clip(
     m: Tensor, start: Tensor, end: Tensor, left: Tensor, count: Tensor, height: int, width: int, cuts: int
 ) -> tuple[Tensor, Tensor]:
-    """Cut each run to the source by Cohen and Sutherland's method: the first kept pixel and one past the last."""
-    inverse = _invert(m)
+    """Cut each run to the source (Cohen-Sutherland): the first kept pixel, and one past the last."""
+    affine = (m[..., 2, 0] == 0) & (m[..., 2, 1] == 0) & (m[..., 2, 2] == 1)
+    inverse = _invert(m, affine[..., None, None])
     du, dv = (end - start).unbind()
     slope = torch.where(du.abs() > 0.01, dv / du, 0)
     coslope = torch.where(slope.abs() > 0.01, du / dv, 0)
@@ -153,7 +160,7 @@ def _clip(
             torch.stack([u_in, v + slope * (u_in - u)]),
             torch.stack([u + coslope * (v_in - v), v_in]),
         )
-        column, _ = project(inverse, point[0], point[1])
+        column = _column(inverse, affine, point[0], point[1])
         whole = column.floor()
         first = torch.where(at_start, whole + (column - whole >= 0.5) - left, first)
         stop = torch.where(at_end, whole + 1 - left, stop)
@@ -162,15 +169,20 @@ def _clip(
     return first, torch.where(missed, first, stop.nan_to_num().minimum(count).maximum(first))
 
 
-def _invert(m: Tensor) -> Tensor:
-    """The inverse, rounded as ``Matrix::invert`` rounds it: a cut on a pixel centre depends on the last bit."""
+def _column(inverse: Tensor, affine: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    """The output column of a source point. ``Matrix::mapXY`` adds in another order than ``mapPoints``."""
+    a, b, c, _, _, _, g, h, i = inverse.flatten(-2).unbind(-1)
+    return torch.where(affine, u * a + (v * b + c), (u * a + v * b + c) * (u * g + v * h + i).reciprocal())
+
+
+def _invert(m: Tensor, affine: Tensor) -> Tensor:
+    """The inverse as ``Matrix::invert`` rounds it: a cut on a pixel centre depends on the last bit."""
 
     def cofactors(m: Tensor) -> Tensor:
         a, b = m.roll(-1, -2), m.roll(-2, -2)
         return a.roll(-1, -1) * b.roll(-2, -1) - a.roll(-2, -1) * b.roll(-1, -1)
 
     eye = torch.eye(3, dtype=m.dtype, device=m.device)
-    affine = (m[..., 2:, :] == eye[2]).all(-1, keepdim=True)
     upright = affine & (m[..., :1, 1:2] == 0) & (m[..., 1:2, :1] == 0)
     wide = cofactors(widen(m))
     scale = (wide * m)[..., :1, :].sum(-1, keepdim=True).reciprocal()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ def parse_matrix(matrix: Any) -> FixedMatrix | Tensor:
         if matrix.ndim not in (2, 3) or tuple(matrix.shape[-2:]) not in ((3, 3), (2, 3)):
             raise ValueError(f"matrix must be 3x3 or 2x3, or a batch of them, got {tuple(matrix.shape)}")
         return matrix
-    rows = matrix.tolist() if hasattr(matrix, "tolist") else matrix
+    rows = matrix.tolist() if isinstance(matrix, np.ndarray) else matrix
     if isinstance(rows, list | tuple):
         if all(isinstance(row, list | tuple) and len(row) == 3 for row in rows):
             rows = [value for row in rows for value in row]
@@ -35,7 +36,7 @@ def parse_matrix(matrix: Any) -> FixedMatrix | Tensor:
 
 
 def _is_finite(value: Any) -> bool:
-    return hasattr(value, "__float__") and not hasattr(value, "__len__") and -math.inf < value < math.inf
+    return isinstance(value, int | float | np.number) and -math.inf < value < math.inf
 
 
 def is_separable(matrix: FixedMatrix) -> bool:
@@ -72,7 +73,8 @@ def _vector(values: Sequence[float], device: torch.device) -> Tensor:
 
 def project(m: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Map points in MNN's order of operations. The leading axes of ``m`` broadcast with ``x`` and ``y``."""
-    u, v, z = [x * m[..., row, 0] + y * m[..., row, 1] + m[..., row, 2] for row in range(3)]
+    u, v = [x * m[..., row, 0] + y * m[..., row, 1] + m[..., row, 2] for row in range(2)]
+    z = x * m[..., 2, 0] + (y * m[..., 2, 1] + m[..., 2, 2])
     scale = torch.where(z == 0, 0, torch.where(z == 0, 1, z).reciprocal())
     return u * scale, v * scale
 

@@ -1,4 +1,4 @@
-"""The ImageProcess settings that come closest to an OpenCV or torchvision pipeline, and their MNN source text."""
+"""The ImageProcess settings closest to an OpenCV or torchvision pipeline, and their MNN source text."""
 
 import math
 from collections.abc import Sequence
@@ -65,9 +65,9 @@ class Preprocessing:
     ) -> Self:
         """Match ``cv2.resize``, an optional centre crop, and ``(pixel * scale - mean) / std``.
 
-        Sizes are (height, width), unlike OpenCV's. A ``crop`` larger than ``size`` pads with ``padding_value``,
-        which makes a letterbox. ``options`` go to :class:`ImageProcess`; the source is BGR unless they say
-        otherwise, and keeps its channel order.
+        Sizes are (height, width), unlike OpenCV's. A ``crop`` larger than ``size`` pads with
+        ``padding_value``, which makes a letterbox. ``options`` go to :class:`ImageProcess`; unless they say
+        otherwise the source is BGR and keeps its channel order.
         """
         resized = parse_size("size", size)
         out = resized if crop is None else parse_size("crop", crop)

@@ -58,8 +58,8 @@ def image_process(
     [0.0, 50.0, 100.0, 178.0, 255.0, 255.0]
     """
     settings = parse_settings(
-        size, source_format, dest_format, filter, wrap, padding_value, mean, normal, layout, output_layout,
-        source_size, smooth,
+        size, source_format, dest_format, filter, wrap, padding_value, mean, normal,
+        layout, output_layout, source_size, smooth,
     )  # fmt: skip
     parsed = parse_matrix(matrix)
     settings.check(parsed, dtype)
@@ -73,7 +73,7 @@ class ImageProcess(nn.Module):
     call. A float ``dtype`` follows ``module.half()`` and its like; coordinates stay float32.
 
     >>> process = ImageProcess((224, 224), source_format="BGR", normal=1 / 255, output_layout="NCHW")
-    >>> process([torch.zeros(480, 640, 3, dtype=torch.uint8), torch.zeros(90, 60, 3, dtype=torch.uint8)]).shape
+    >>> process([torch.zeros(480, 640, 3), torch.zeros(90, 60, 3)]).shape
     torch.Size([2, 3, 224, 224])
     """
 
@@ -100,18 +100,17 @@ class ImageProcess(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = parse_settings(
-            size, source_format, dest_format, filter, wrap, padding_value, mean, normal, layout, output_layout,
-            source_size, smooth,
+            size, source_format, dest_format, filter, wrap, padding_value, mean, normal,
+            layout, output_layout, source_size, smooth,
         )  # fmt: skip
         parsed = parse_matrix(matrix)
-        if isinstance(parsed, Tensor) and not isinstance(parsed, nn.Parameter):
-            if parsed.ndim == 2 and not parsed.requires_grad:
-                parsed = parse_matrix(parsed.tolist())
-        self.settings.check(parsed, dtype)
-        if isinstance(parsed, Tensor) and not isinstance(parsed, nn.Parameter):
+        if not isinstance(parsed, Tensor) or isinstance(parsed, nn.Parameter):
+            self.matrix = parsed
+        elif parsed.ndim == 3 or parsed.requires_grad:
             self.register_buffer("matrix", parsed)
         else:
-            self.matrix = parsed
+            self.matrix = parse_matrix(parsed.tolist())
+        self.settings.check(self.matrix, dtype)
         # Holds nothing but the output's dtype, so that casting the module casts that too.
         self.register_buffer("_output", torch.empty(0, dtype=dtype), persistent=False)
 
@@ -127,7 +126,7 @@ class ImageProcess(nn.Module):
         return _process(x, parsed, self.settings, self.dtype)
 
     def matrix_for(self, source_size: Sequence[int]) -> Tensor:
-        """The matrix that is applied to a source of this (height, width), for :func:`map_boxes` and the like."""
+        """The matrix for a source of this (height, width), as :func:`map_boxes` takes it."""
         source = parse_size("source_size", source_size)
         return matrix_tensor(self.matrix, source, self.settings.size, self._output.device)
 
@@ -171,7 +170,8 @@ def _as_batch(x: Tensor, s: Settings) -> Tensor:
     if batch.ndim != 4 or to_nchw(batch, s.layout).shape[1] != channels:
         wanted = f"H, W, {channels}" if s.layout == "NHWC" else f"{channels}, H, W"
         raise ValueError(
-            f"{s.source_format} images in {s.layout} must be (N, {wanted}) or ({wanted}), got {tuple(x.shape)}"
+            f"{s.source_format} images in {s.layout} must be (N, {wanted}) or ({wanted}), "
+            f"got shape {tuple(x.shape)}"
         )
     height, width = to_nchw(batch, s.layout).shape[2:]
     if height == 0 or width == 0:

@@ -31,8 +31,8 @@ def round_half_up(x: Tensor) -> Tensor:
 
 
 def widen(x: Tensor) -> Tensor:
-    """``x`` in float64 for the few steps that MNN takes in it. Accelerators and exports keep float32."""
-    return x.double() if x.device.type == "cpu" and not is_exporting() else x
+    """``x`` in float64 for the few steps that MNN takes in it. Accelerators keep float32."""
+    return x.double() if x.device.type == "cpu" else x
 
 
 def is_exporting() -> bool:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,7 +109,7 @@ def per_channel(name: str, values: Any, image_format: str) -> tuple[float, ...]:
         raise ValueError(
             f"{name} is a fixed setting, got a tensor that requires grad; learn it with ops.Scale"
         )
-    values = values.tolist() if hasattr(values, "tolist") else values
+    values = values.tolist() if isinstance(values, Tensor | np.ndarray) else values
     values = values if isinstance(values, list | tuple) else [values]
     if len(values) not in (1, count, 4) or any(isinstance(value, str | list | tuple) for value in values):
         raise ValueError(f"{name} must be one number or {count} for {image_format}, got {values!r}")

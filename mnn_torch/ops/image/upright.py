@@ -17,8 +17,8 @@ from mnn_torch.ops.image.rounding import ALMOST_HALF, is_compiling, round_half_u
 from mnn_torch.ops.image.sampling import blend, taps
 from mnn_torch.ops.image.settings import Settings
 
-# Values converted at a time by one thread: the scratch space then stays in its cache.
-_BAND = 20_000
+# Values that one thread converts at a time: enough to hide the cost of a call, few enough for the cache.
+_BAND = 52_000
 
 
 class Tables(NamedTuple):
@@ -49,7 +49,7 @@ def resample(
     dtype: torch.dtype,
     planar: bool,
 ) -> Tensor:
-    """The channels ``picks`` of (N, H, W, C), less their means and times their normals, which ``scaling`` lists."""
+    """The channels ``picks`` of (N, H, W, C), normalised: ``scaling`` lists the means, then the normals."""
     (height, width), count = s.size, len(picks)
     name, values = (matrix, ()) if isinstance(matrix, str) else ("", matrix)
     key = (name, values, tuple(x.shape[1:]), s.size, s.wrap == "zero", tuple(picks), tuple(scaling), planar)
@@ -112,9 +112,12 @@ def _in_bands(x: Tensor, t: Tables, fill: int, out: Tensor) -> None:
     height, length = t.rows.shape[0], t.offsets.shape[1]
     bands = -(-height * length // (_BAND * torch.get_num_threads()))
     band = -(-height // bands)
-    strips, gathered = x.new_empty(2 * band, x.shape[2]), x.new_empty(2 * band, 2 * length)
-    pixels, weights = x.new_empty(2, band, 2, 2, length, dtype=torch.float32)
-    total, term = x.new_empty(2, band, length, dtype=torch.float64)
+    # One allocation, which the allocator keeps between calls; it hands several back to the system.
+    sizes = [16 * band * length, 32 * band * length, 4 * band * length, 2 * band * x.shape[2]]
+    doubles, floats, gathered, strips = x.new_empty(sum(sizes)).split(sizes)
+    total, term = doubles.view(torch.float64).view(2, band, length)
+    pixels, weights = floats.view(torch.float32).view(2, band, 2, 2, length)
+    gathered, strips = gathered.view(2 * band, -1), strips.view(2 * band, -1)
     top_left, top_right, low_left, low_right = pixels.flatten(1, 2).unbind(1)
     offsets, pixel_rows = t.offsets.view(1, -1).expand(2 * band, -1), pixels.view(2 * band, -1)
     level = weights.view(4, band, length)[0]
