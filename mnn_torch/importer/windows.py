@@ -14,6 +14,7 @@ from ..format.schema import (
     Convolution3DCommon,
     PadMode,
     Pool,
+    Pool3D,
     PoolPadType,
 )
 from ..ops import convolution as ops
@@ -39,7 +40,7 @@ class Window(NamedTuple):
     @property
     def spans(self) -> Ints:
         """The kernel's extent once dilated."""
-        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+        return tuple(map(ops.span, self.kernel, self.dilation))
 
 
 def window_of(c: Convolution2DCommon | Convolution3DCommon) -> Window:
@@ -52,15 +53,9 @@ def window_of(c: Convolution2DCommon | Convolution3DCommon) -> Window:
         window = Window(*steps, pads[:2], pads[2:], c.pad_mode)
     else:
         pads = (tuple(c.pads) * 2)[:6] or (0,) * 6
-        ones = (1, 1, 1)
-        window = Window(
-            tuple(c.kernels),
-            tuple(c.strides) or ones,
-            tuple(c.dilates) or ones,
-            pads[:3],
-            pads[3:],
-            c.pad_mode,
-        )
+        mode = PadMode.SAME if c.pad_mode == PadMode.SAME else PadMode.CAFFE
+        stride, dilation = tuple(c.strides) or (1, 1, 1), tuple(c.dilates) or (1, 1, 1)
+        window = Window(tuple(c.kernels), stride, dilation, pads[:3], pads[3:], mode)
         if any(len(field) != 3 for field in window[:5]) or len(c.pads) not in (0, 3, 6):
             raise ValueError("it needs a kernel size, stride, dilation and padding for each of three axes")
     check_positive(kernel=window.kernel, stride=window.stride, dilation=window.dilation)
@@ -134,6 +129,17 @@ def pool_axes(p: Pool) -> tuple[PoolAxis, PoolAxis]:
     return rows, columns
 
 
+def pool_3d_axes(p: Pool3D) -> list[PoolAxis]:
+    """The same for Pooling3D, which pads both ends alike and always rounds down."""
+    stride = p.strides or (1, 1, 1)
+    pads = p.pads[:3] if p.pads and p.pad_type == PoolPadType.CAFFE else (0, 0, 0)
+    if not len(p.kernels) == len(stride) == len(pads) == 3:
+        raise ValueError("it needs a kernel size, stride and padding for each of three axes")
+    check_positive(kernel=p.kernels, stride=stride)
+    rounding: Rounding = "same" if p.pad_type == PoolPadType.SAME else "floor"
+    return [PoolAxis(p.kernels[i], stride[i], pads[i], 2 * pads[i], rounding) for i in range(3)]
+
+
 def counts_padding(p: Pool) -> bool:
     """Whether an average's divisor includes the padding."""
     if p.count_type == AvgPoolCountType.DEFAULT:
@@ -162,7 +168,7 @@ def probe_pool(axes: Sequence[PoolAxis]) -> probe.Probe:
 
 
 def probe_layer(channels: int, outputs: int, resize: Callable[[int, int], int]) -> probe.Probe:
-    """The probe of a layer on (N, ``channels``, ...) that makes spatial axis ``i`` ``resize(i, size)`` long."""
+    """The probe of a layer on (N, ``channels``, ...). ``resize(i, size)`` gives spatial axis ``i``."""
 
     def run(x: Tensor) -> Tensor:
         if x.shape[1] != channels:

@@ -48,3 +48,29 @@ def quantize_input(x: Tensor, scale: float, low: int, high: int) -> Tensor:
     """
     x = (x * scale).clamp(low, high)
     return x + ((x + 0.5 * x.sign()).trunc() - x).detach()
+
+
+def span(kernel: int, dilation: int) -> int:
+    """The extent of a dilated kernel."""
+    return (kernel - 1) * dilation + 1
+
+
+def centring_margin(size: int, kernel: int, stride: int, wanted: int) -> int:
+    """What a "SAME" deconvolution cuts from the start of its result. MNN leaves dilation out of this."""
+    extra = (size - 1) * stride + kernel - wanted
+    return torch.sym_max(extra, 0) // 2 - torch.sym_max(-extra, 0) // 2
+
+
+def trailing_margin(size: int, span: int, stride: int, before: int, wanted: int) -> int:
+    """What a deconvolution cuts from the end of its result to make it ``wanted`` long."""
+    return (size - 1) * stride + span - before - wanted
+
+
+def extension(margin: int, stride: int) -> int:
+    """How many zeros a deconvolution's input needs at one end for its result to cover a negative margin."""
+    return (torch.sym_max(-margin, 0) + stride - 1) // stride
+
+
+def trim(margin: int, stride: int) -> int:
+    """The pad amount, never positive, that applies ``margin`` after :func:`extension`."""
+    return -margin - extension(margin, stride) * stride

@@ -77,15 +77,16 @@ def avg_pool(x: Tensor, axes: Sequence[PoolAxis], count_padding: bool = False) -
     """The mean of each window, or 0 for one that misses the input.
 
     With ``count_padding`` the divisor includes the leading padding, and as much again after the input.
+    Padding in depth never counts.
 
     >>> avg_pool(torch.ones(1, 1, 1, 3), [PoolAxis(1, 1), PoolAxis(2, 2, 1, 2)], count_padding=True)
     tensor([[[[0.5000, 1.0000]]]])
     """
     kernel, stride = [axis.kernel for axis in axes], [axis.stride for axis in axes]
     if len(axes) == 3:
-        # The divisor is a product over the axes, and torch has no 3-D kernel for every type and device.
+        # Planes and then depth, as MNN does it.
         planes = avg_pool(x.flatten(1, 2), axes[1:], count_padding).unflatten(1, x.shape[1:3])
-        pooled = avg_pool(planes.flatten(3), [axes[0], PoolAxis(1, 1)], count_padding)
+        pooled = avg_pool(planes.flatten(3), [axes[0], PoolAxis(1, 1)])
         return pooled.unflatten(3, planes.shape[3:])
     if native := _torch_settings(x, axes):
         return F.avg_pool2d(x, kernel, stride, *native, count_include_pad=count_padding)

@@ -2,6 +2,7 @@
 
 from . import constants as constants
 from . import convolution as convolution
+from . import deconvolution as deconvolution
 from . import detection as detection
 from . import elementwise as elementwise
 from . import image as image
@@ -9,6 +10,7 @@ from . import indexing as indexing
 from . import matrix as matrix
 from . import normalization as normalization
 from . import padding as padding
+from . import patches as patches
 from . import pooling as pooling
 from . import prelu as prelu
 from . import reduction as reduction

@@ -56,7 +56,7 @@ def convolve(
     *,
     allow_linear: bool = True,
 ) -> Value:
-    """A convolution and its fused activation. With ``allow_linear``, a fully connected one is ``nn.Linear``."""
+    """A convolution and its fused activation. ``allow_linear`` makes a fully connected one ``nn.Linear``."""
     c = common_of(p)
     window = windows.window_of(c)
     image = windows.as_image(b, x, len(window.kernel))
@@ -143,13 +143,14 @@ def _convolve_with(
     b: Builder, c: Common, window: Window, groups: int, image: Value, weight: Value, bias: Value | None
 ) -> Value:
     weight = b.as_weight(weight)
-    if not c.output_count:
-        window = window._replace(kernel=tuple(weight.meta.shape[2:]))
-    elif weight.rank != 4 or (weight.meta.shape[0], *weight.meta.shape[2:]) != (
-        c.output_count,
-        *window.kernel,
-    ):
-        weight = b.call(torch.reshape, weight, [c.output_count, -1, *window.kernel])
+    if c.output_count:
+        dims = [c.output_count, -1, *window.kernel]
+        fits = weight.rank == 4 and [len(weight.meta), -1, *weight.meta.shape[2:]] == dims
+        weight = weight if fits else b.call(torch.reshape, weight, dims)
+    elif window.mode == PadMode.SAME:  # The fields hold no sizes: the weight alone gives the kernel's.
+        spans = [b.scalar(ops.span, k, d) for k, d in zip(b.sizes(weight)[2:], window.dilation, strict=True)]
+        image = b.call(ops.pad_same, image, spans, window.stride)
+        window = window._replace(before=(0, 0), after=(0, 0), mode=PadMode.CAFFE)
     image, padding = windows.pad_input(b, image, window)
 
     def shape(x: Tensor, w: Tensor, bias: Tensor | None, *_: Ints | int) -> Tensor:

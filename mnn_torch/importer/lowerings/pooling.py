@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...format.schema import OpType, Pool, PoolType
+from ...format.schema import OpType, Pool, Pool3D, PoolPadType, PoolType
 from ...ops import pooling as ops
 from .. import probe, windows
 from ..builder import Builder
@@ -17,6 +17,18 @@ def pooling(b: Builder, p: Pool, x: Value) -> list[Value]:
     if len(b.op.output_indexes) > 1:
         return [windows.like_input(b, y, x) for y in _with_indices(b, p, image)]
     return [windows.like_input(b, pool(b, p, image), x)]
+
+
+@lowers(OpType.Pooling3D)
+def pooling_3d(b: Builder, p: Pool3D, x: Value) -> Value:
+    if p.is_global:  # ONNX's global pools become this op at every rank.
+        return windows.like_input(b, _global(b, p.type, windows.as_image(b, x, max(x.rank - 2, 2))), x)
+    axes = windows.pool_3d_axes(p)
+    counts_padding = p.pad_type == PoolPadType.CAFFE
+    module = ops.MaxPool(axes) if p.type == PoolType.MAXPOOL else ops.AvgPool(axes, counts_padding)
+    return windows.like_input(
+        b, b.layer(module, windows.as_image(b, x, 3), probe=windows.probe_pool(axes)), x
+    )
 
 
 def pool(b: Builder, p: Pool, image: Value) -> Value:
