@@ -1,17 +1,20 @@
 """The module that :func:`mnn_torch.load` returns."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from .batches import run_batch
 from .format.errors import printable
 from .importer.convert import Imported
 from .importer.names import Names
 from .importer.program import Program
 from .importer.specs import TensorSpec
 from .inputs import InputError, describe, explain, prepare
+from .ops import state
 from .source import Source
 
 
@@ -33,7 +36,8 @@ class Model(Program):
         anchor = {"_anchor": torch.empty(0, dtype=torch.float32, device="cpu")}
         super().__init__(parts.graph, anchor | parts.attributes, parts.origins)
         self.input_specs, self.output_specs = tuple(imported.inputs), tuple(imported.outputs)
-        self.source = source
+        self.source, self.layers = source, tuple(imported.layers)
+        self.batching = imported.batches
         self._example_shapes = imported.example_shapes
         self._define_forward()
         for node in self.graph.nodes:
@@ -57,7 +61,7 @@ class Model(Program):
     def _forward(self, *given: Any) -> Tensor | tuple[Tensor, ...]:
         inputs = prepare(self.input_specs, given, self._anchor.dtype)
         try:
-            outputs = self.run_graph(*inputs)
+            outputs = run_batch(self.run_graph, self.batching, inputs)
         except (RuntimeError, ValueError, IndexError) as error:
             ours = not torch.compiler.is_compiling() and type(error) in (RuntimeError, ValueError, IndexError)
             if ours and (reason := explain(self.input_specs, inputs)):
@@ -83,6 +87,14 @@ class Model(Program):
             else self._anchor.new_ones(shape, dtype=spec.dtype)
             for spec, shape in zip(self.input_specs, self._example_shapes, strict=True)
         )
+
+    def stateful(self) -> AbstractContextManager[None]:
+        """A ``with`` block in which attention layers remember earlier calls, for decoding step by step."""
+        return state.stateful(self)
+
+    def reset_state(self) -> None:
+        """Inside :meth:`stateful`, forget the calls so far and start a new sequence."""
+        state.reset_state(self)
 
     def __str__(self) -> str:
         return repr(self)  # fx would append all of the generated code.

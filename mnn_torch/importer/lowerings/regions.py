@@ -1,0 +1,89 @@
+"""Ops that sample a feature map in boxes or at a grid of points."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...format.schema import (
+    BorderMode,
+    CropAndResize,
+    CropAndResizeMethod,
+    GridSample,
+    OpType,
+    PoolType,
+    RoiParameters,
+    SampleMode,
+)
+from ...ops import regions, warp
+from ..builder import Builder
+from ..registry import lowers
+from ..values import Value
+
+_MAX_BINS = 4096
+
+
+@lowers(OpType.ROIPooling)
+def roi_pool(b: Builder, p: RoiParameters, x: Value, rois: Value, gradient: Value | None = None) -> Value:
+    function = regions.roi_pool_gradient if p.output_grad else regions.roi_pool
+    return _pool(b, p, function, gradient, x, [rois])
+
+
+@lowers(OpType.ROIAlign)
+def roi_align(
+    b: Builder,
+    p: RoiParameters,
+    x: Value,
+    rois: Value,
+    images: Value | None = None,
+    gradient: Value | None = None,
+) -> Value:
+    function = regions.roi_align_gradient if p.output_grad else regions.roi_align
+    options = {"samples": p.sampling_ratio, "aligned": p.aligned, "maximum": p.pool_type == PoolType.MAXPOOL}
+    return _pool(b, p, function, gradient, x, [rois, images], **options)
+
+
+def _pool(
+    b: Builder,
+    p: RoiParameters,
+    function: Callable[..., Any],
+    gradient: Value | None,
+    x: Value,
+    boxes: list[Value | None],
+    **options: Any,
+) -> Value:
+    size = (p.pooled_height, p.pooled_width)
+    if not all(0 < side <= _MAX_BINS for side in size):
+        raise ValueError(f"expected 1 to {_MAX_BINS} bins a side, got {size}")
+    if p.output_grad != (gradient is not None):
+        raise ValueError("its backward form, and only that, takes a gradient as its last input")
+    if x.rank != 4:
+        raise ValueError(f"expected an image of rank 4, got rank {x.rank}")
+    maps = [b.to_layout(item, "NCHW") for item in (gradient, x) if item]
+    y = b.call(function, *maps, *boxes, size=size, scale=p.spatial_scale, rank=4, **options)
+    return b.to_layout(y, x.layout)
+
+
+@lowers(OpType.CropAndResize)
+def crop_and_resize(
+    b: Builder, p: CropAndResize, x: Value, boxes: Value, images: Value, size: Value
+) -> Value:
+    height, width = b.ints(size)
+    options = {"nearest": p.method == CropAndResizeMethod.NEAREST, "fill": p.extrapolation_value}
+    return b.call(regions.crop_and_resize, x, boxes, images, (height, width), rank=4, **options)
+
+
+@lowers(OpType.GridSample)
+def grid_sample(b: Builder, p: GridSample, x: Value, grid: Value, shape: Value | None = None) -> Value:
+    if p.backward != (shape is not None):
+        raise ValueError("its backward form, and only that, takes a shape as its third input")
+    function, extra = (warp.grid_sample_gradient, [b.ints(shape)]) if shape else (warp.grid_sample, [])
+    y = b.call(
+        function,
+        b.to_layout(x, "NCHW"),
+        grid,
+        *extra,
+        nearest=p.mode == SampleMode.NEAREST,
+        zeros=p.padding_mode == BorderMode.ZEROS,  # MNN reflects nothing: every other mode is the border.
+        align_corners=p.align_corners,
+        rank=x.rank,
+    )
+    return b.to_layout(y, x.layout)

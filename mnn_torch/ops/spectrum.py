@@ -1,0 +1,29 @@
+"""The short-time Fourier transform."""
+
+import torch
+from torch import Tensor
+
+from .checks import check_count
+from .suppression import widen
+
+
+def stft(signal: Tensor, step: int, window: Tensor, onesided: bool = True) -> Tensor:
+    """ONNX's STFT: (N, length), or (N, length, 1 or 2), to (N, frames, bins, 2), with no padding.
+
+    See ``source/backend/cpu/CPUStft.cpp``.
+
+    >>> stft(torch.ones(1, 6), 2, torch.ones(4))[0, :, 0, 0].tolist()
+    [4.0, 4.0]
+    """
+    check_count("step", step)
+    parts = widen(signal[..., None] if signal.ndim == 2 else signal)
+    if parts.ndim != 3 or parts.shape[2] not in (1, 2):
+        raise ValueError(f"expected (N, length) or (N, length, 1 or 2), got {list(signal.shape)}")
+    length = window.shape[0]
+    frames = parts.unfold(1, length, step) * widen(window)
+    real = frames[:, :, 0]
+    if parts.shape[2] == 1 and onesided:
+        return torch.view_as_real(torch.fft.rfft(real)).to(signal.dtype)
+    imaginary = frames[:, :, 1] if parts.shape[2] == 2 else torch.zeros_like(real)
+    spectrum = torch.view_as_real(torch.fft.fft(torch.view_as_complex(torch.stack([real, imaginary], -1))))
+    return (spectrum[:, :, : length // 2 + 1] if onesided else spectrum).to(signal.dtype)
