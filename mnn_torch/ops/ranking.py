@@ -44,3 +44,21 @@ def caffe_arg_max(
     if threshold:
         parts = [torch.where(best * x.shape[-1] >= 1, part, 0) for part in parts]
     return torch.cat([F.pad(part, (0, k - found)) for part in parts], -1).movedim(-1, axis)
+
+
+def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The ``k`` best along ``axis`` in order, and their int32 positions. Of equal elements the first wins.
+
+    >>> top_k(torch.tensor([1, 7, 7, 9, 7]), 3)[1].tolist()
+    [3, 1, 2]
+    """
+    x = x.movedim(axis, -1)
+    best, positions = x.topk(k, -1, largest)
+    if not holds(k == 0) and not torch.onnx.is_in_onnx_export():  # ONNX's TopK breaks ties this way itself.
+        # Choose again by position among the equals of the last one: far cheaper than sorting everything.
+        size, worst = x.shape[-1], best[..., -1:]
+        merit = (x > worst if largest else x < worst).int() * 2 + (x == worst).int()
+        positions = (merit * size - torch.arange(size, dtype=torch.int32, device=x.device)).topk(k).indices
+        best, order = x.gather(-1, positions).sort(dim=-1, descending=largest, stable=True)
+        positions = positions.gather(-1, order)
+    return best.movedim(-1, axis), positions.to(torch.int32).movedim(-1, axis)

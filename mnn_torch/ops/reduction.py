@@ -64,3 +64,53 @@ def _of_nothing(operation: Operation, dtype: torch.dtype) -> int | float:
     if operation == "minimum":
         return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
     return 1 if operation in ("prod", "all") else 0
+
+
+def moments(x: Tensor, axes: Sequence[int] | None = None, keep: bool = True) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance."""
+    spread = x - reduce(x, "mean", axes, True)
+    return reduce(x, "mean", axes, keep), reduce(spread * spread, "mean", axes, keep)
+
+
+def cumulative_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Running totals, without each element itself if ``exclusive``, and from the far end if ``reverse``.
+
+    >>> cumulative_sum(torch.tensor([1, 2, 3]), 0, exclusive=True, reverse=True).tolist()
+    [5, 3, 0]
+    """
+    if reverse:
+        return cumulative_sum(x.flip(axis), axis, exclusive).flip(axis)
+    if exclusive:
+        zero = torch.zeros_like(x.narrow(axis, 0, torch.sym_min(1, x.shape[axis])))
+        x = torch.cat([zero, x], axis).narrow(axis, 0, x.shape[axis])
+    return x.cumsum(axis, dtype=x.dtype)
+
+
+def cumulative_product(x: Tensor, axis: int) -> Tensor:
+    return x.cumprod(axis, dtype=x.dtype)
+
+
+def segment_mean(x: Tensor, segments: Tensor, count: int) -> Tensor:
+    """The mean of the rows of ``x`` in each of ``count`` segments. One without rows gives zeros."""
+    wide = widen(x)
+    totals = wide.new_zeros(count, *x.shape[1:]).index_add(0, segments, wide)
+    rows = wide.new_zeros(count).index_add(0, segments, wide.new_ones(x.shape[0]))
+    return (totals / rows.clamp(min=1).reshape(count, *[1] * (x.ndim - 1))).to(x.dtype)
+
+
+def histogram(x: Tensor, like: Tensor, bins: int, low: int, high: int, channel: int = -1) -> Tensor:
+    """Counts in equal bins from ``low`` to ``high``, both included, in the dtype of ``like``.
+
+    A ``channel`` of 0 or more counts only that position of the last axis.
+    See ``source/backend/cpu/CPUHistogram.cpp``.
+    """
+    x = widen(x if channel < 0 else x[..., channel]).reshape(-1).detach()
+    scale = bins / (high - low)
+    inside = (x >= low) & (x <= high)
+    places = torch.where(inside, x * scale - x.new_full((), scale) * low, 0).long().clamp(0, bins - 1)
+    return x.new_zeros(bins, dtype=torch.int32).scatter_add(0, places, inside.int()).to(like.dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    """``x`` in float32 at least, for sums that half precision would overflow."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -5,8 +5,10 @@ from . import convolution as convolution
 from . import deconvolution as deconvolution
 from . import detection as detection
 from . import elementwise as elementwise
+from . import generation as generation
 from . import image as image
 from . import indexing as indexing
+from . import matrices as matrices
 from . import matrix as matrix
 from . import normalization as normalization
 from . import padding as padding
@@ -17,6 +19,7 @@ from . import reduction as reduction
 from . import regions as regions
 from . import resize as resize
 from . import scale as scale
+from . import selection as selection
 from . import shapes as shapes
 from . import slicing as slicing
 from . import space as space

@@ -1,4 +1,4 @@
-"""Reductions, softmax and finding extremes."""
+"""Reductions, running totals, softmax and finding extremes."""
 
 import functools
 import math
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...format.schema import ArgMax, Axis, OpType, ReductionParam, ReductionType
-from ...ops import ranking, sizes
+from ...format.schema import ArgMax, Axis, CumSum, MomentsParam, OpType, ReductionParam, ReductionType, TopKV2
+from ...ops import movement, ranking, sizes
 from ...ops import reduction as ops
 from .. import probe
 from ..builder import Builder
 from ..registry import lowers
 from ..values import Scalar, Sym, Value
+from .indexing import first_int
 
 _CAFFE_NO_AXIS = 10000
 _ON_SIZES: dict[ReductionType, Callable[..., Any]] = {
@@ -94,3 +95,54 @@ def arg_extreme(b: Builder, p: ArgMax, x: Value) -> Value:
 
 def _probe_arg_extreme(x: Tensor, axis: int, largest: bool) -> Tensor:
     return probe.meta(_probe_reduce(x, "", [axis], False).shape, torch.int32)
+
+
+@lowers(OpType.TopKV2)
+def top_k(b: Builder, p: object, x: Value, k: Value, axis: Value | None = None) -> tuple[Value, Value]:
+    largest = p.largest if isinstance(p, TopKV2) else True
+    args = x, b.ints(k)[0], first_int(b, axis, -1), largest
+    values, positions = b.call_many(ranking.top_k, *args, probe=_probe_top_k if x.exact else _probe_any_k)
+    return values, positions.tagged(k.layout)
+
+
+def _probe_top_k(x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    if x.ndim and k > x.shape[min(axis, x.ndim - 1)] and k > 1:
+        raise ValueError(f"cannot take the best {k} on axis {axis} of shape {list(x.shape)}")
+    return _probe_any_k(x, k, axis, largest)
+
+
+def _probe_any_k(x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    shape = list(x.shape)
+    shape[min(axis, x.ndim - 1)] = k  # An axis that is not known yet stands in as 1, which a vector lacks.
+    return probe.meta(shape, x.dtype), probe.meta(shape, torch.int32)
+
+
+@lowers(OpType.Moments)
+def moments(b: Builder, p: MomentsParam, x: Value) -> tuple[Value, ...]:
+    # TensorFlow's height and width, which MNN reduces wherever the layout has put them.
+    axes = [2, 3] if x.layout == "NC4HW4" and x.rank == 4 and tuple(p.dim) == (1, 2) else list(p.dim)
+    return b.call_many(ops.moments, x, axes or None, p.keep_dims and bool(axes))
+
+
+@lowers(OpType.CumSum)
+def cumulative_sum(b: Builder, p: CumSum, x: Value, axis: Value) -> Value:
+    return b.call(ops.cumulative_sum, x, b.ints(axis)[0], p.exclusive, p.reverse, probe=probe.unchanged)
+
+
+@lowers(OpType.CumProd)
+def cumulative_product(b: Builder, p: Axis, x: Value) -> Value:
+    return b.call(ops.cumulative_product, x, ops.positive_axis(p.axis, x.rank), probe=probe.unchanged)
+
+
+@lowers(OpType.Segment)
+def segment_mean(b: Builder, p: object, x: Value, segments: Value) -> Value:
+    last = b.ints(b.move(movement.index, segments, [-1]))[0]
+    return b.call(ops.segment_mean, x, segments, b.scalar(operator.add, last, 1), rank=x.rank)
+
+
+@lowers(OpType.Histogram)
+def histogram(b: Builder, p: ArgMax, x: Value) -> Value:
+    bins, low, high = p.out_max_val, p.softmax_threshold, p.top_k  # It borrows ArgMax's table.
+    if bins < 1 or low >= high:
+        raise ValueError(f"cannot count in {bins} bins from {low} to {high}")
+    return b.call(ops.histogram, x, b.anchor, bins, low, high, p.axis)
