@@ -50,7 +50,7 @@ def given(data, layout=None):
 class Case:
     op: OpType
     table: object
-    """The op's parameter table, or a function ``(graph, *tensor names)`` that adds ops and returns the outputs."""
+    """The op's parameter table, or a function ``(graph, *names)`` that adds ops and returns the outputs."""
     operands: Sequence
     """Arrays, which become model inputs, and ``const(...)`` or ``given(...)``."""
     layout: str = "NCHW"
@@ -70,7 +70,7 @@ class Case:
     straight_through: bool = False
     """Gradients pass straight through roundings, so finite differences do not check them."""
     no_gradient: bool = False
-    """No output depends smoothly on an input (integers, steps, random draws), so there is no gradient to check."""
+    """No output depends smoothly on an input (integers, steps, random draws): no gradient to check."""
     gaps: dict[str, str] = field(default_factory=dict)
     """Known gaps, each a strict xfail: the generic test's name without ``test_``, and the reason."""
     net_fields: dict = field(default_factory=dict)
@@ -138,3 +138,8 @@ class Case:
         remaining = iter(arrays)
         result = self.reference(*(x.data if x.stored else next(remaining) for x in self.operands))
         return [narrow(x) for x in (result if isinstance(result, tuple | list) else [result])]
+
+
+def variant(op, label, table, operands, layout="NCHW", **options):
+    """A row that only checks parity."""
+    return Case(op, table, operands, layout, label=label, parity_only=True, **options)
