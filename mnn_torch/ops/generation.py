@@ -53,7 +53,7 @@ def random_normal(like: Tensor, shape: Sequence[int], mean: float, deviation: fl
 
 
 def _unit_draws(like: Tensor, count: int, seeded: bool) -> Tensor:
-    """Float32 in [0, 1): from a Mersenne Twister at seed 1 whatever the seed was, else from Park and Miller."""
+    """Float32 in [0, 1): for any seed a Mersenne Twister at seed 1, and for none Park and Miller's."""
     if seeded and like.is_meta:
         return like.new_empty(count, dtype=torch.float32)
     if seeded:

@@ -9,7 +9,7 @@ from .reduction import positive_axis
 
 
 def where(x: Tensor) -> Tensor:
-    """The int32 coordinates of the elements above zero, a row each. Unlike ``nonzero``, it skips negatives."""
+    """The int32 coordinates of the elements above zero, a row each. Negative ones do not count."""
     return (x > 0).nonzero().to(torch.int32)
 
 

@@ -119,9 +119,7 @@ def _probe_any_k(x: Tensor, k: int, axis: int, largest: bool) -> tuple[Tensor, T
 
 @lowers(OpType.Moments)
 def moments(b: Builder, p: MomentsParam, x: Value) -> tuple[Value, ...]:
-    # TensorFlow's height and width, which MNN reduces wherever the layout has put them.
-    axes = [2, 3] if x.layout == "NC4HW4" and x.rank == 4 and tuple(p.dim) == (1, 2) else list(p.dim)
-    return b.call_many(ops.moments, x, axes or None, p.keep_dims and bool(axes))
+    return b.call_many(ops.moments, x, list(p.dim) or None, p.keep_dims and bool(p.dim))
 
 
 @lowers(OpType.CumSum)
