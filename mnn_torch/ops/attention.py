@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .precision import widen
 from .state import Stateful
-from .suppression import widen
 from .tracing import holds, known
 
 Norm = tuple[Tensor, Tensor | None, float, bool]

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .suppression import picked, suppress, take, widen
+from .precision import widen
+from .suppression import picked, suppress, take
 
 
 def prior_box(
@@ -155,8 +156,8 @@ def proposal(
 ) -> tuple[Tensor, Tensor]:
     """Faster R-CNN's regions (N * limit, 5, 1, 1) and their scores (N * limit, 1, 1, 1), padded with zeros.
 
-    ``scores`` is (N, 2 * A, H, W), ``deltas`` (N, 4 * A, H, W) and ``anchors`` the (A, 4) corners at the first
-    cell. ``image_info`` holds height, width and scale. See ``source/backend/cpu/CPUProposal.cpp``.
+    ``scores`` is (N, 2 * A, H, W), ``deltas`` (N, 4 * A, H, W) and ``anchors`` the (A, 4) corners at the
+    first cell. ``image_info`` holds height, width and scale. See ``source/backend/cpu/CPUProposal.cpp``.
     """
     (images, _, height, width), count = deltas.shape, anchors.shape[0]
     ys, xs = (torch.arange(size, device=deltas.device) * stride for size in (height, width))

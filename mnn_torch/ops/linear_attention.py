@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .precision import widen
 from .state import Stateful
-from .suppression import widen
 from .tracing import is_static, known
 
 _CHUNK = 64

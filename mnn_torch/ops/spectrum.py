@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_count
-from .suppression import widen
+from .precision import widen
 
 
 def stft(signal: Tensor, step: int, window: Tensor, onesided: bool = True) -> Tensor:

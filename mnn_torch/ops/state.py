@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Stateful(nn.Module):
-    """A layer whose ``state`` outlives a call only inside :func:`stateful`. Copies and pickles start afresh."""
+    """A layer whose ``state`` outlives a call only inside :func:`stateful`. A copy starts afresh."""
 
     carrying = False
     state: tuple[Tensor, ...] | None = None

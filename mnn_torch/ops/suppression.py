@@ -7,12 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .precision import widen
+
 _BLOCK = 256
-
-
-def widen(x: Tensor) -> Tensor:
-    """``x`` in at least float32: half precision is too coarse for coordinates."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def suppress(
@@ -35,10 +32,10 @@ def picked(positions: Tensor) -> Tensor:
     return positions if positions.is_meta else positions[positions >= 0]
 
 
-def take(rows: Tensor, positions: Tensor, count: int, fill: float = 0.0) -> Tensor:
-    """``count`` of the ``rows`` (n, k), by the result of :func:`suppress`, with ``fill`` after the last pick."""
+def take(rows: Tensor, positions: Tensor, count: int) -> Tensor:
+    """``count`` of the ``rows`` (n, k), by the result of :func:`suppress`, with zeros after the last pick."""
     positions = F.pad(positions, (0, count - positions.shape[0]), value=-1)
-    return F.pad(rows, (0, 0, 1, 0), value=fill)[positions + 1]
+    return F.pad(rows, (0, 0, 1, 0))[positions + 1]
 
 
 def non_max_suppression(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .suppression import widen
+from .precision import widen
 
 
 def grid_sample(
