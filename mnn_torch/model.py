@@ -1,5 +1,6 @@
 """The module that :func:`mnn_torch.load` returns."""
 
+import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,6 +16,7 @@ from .importer.program import Program
 from .importer.specs import TensorSpec
 from .inputs import InputError, describe, explain, prepare
 from .ops import state
+from .ops.samples import Outputs
 from .source import Source
 
 
@@ -27,12 +29,14 @@ class Model(Program):
 
     input_specs: tuple[TensorSpec, ...] = ()
     output_specs: tuple[TensorSpec, ...] = ()
-    run_graph: Callable[..., tuple[Tensor, ...]]
+    run_graph: Callable[..., Outputs]
     """The generated code alone, with no checks."""
     _anchor: Tensor
 
     def __init__(self, imported: Imported, source: Source) -> None:
         parts = imported.parts
+        if len(imported.outputs) == 1:
+            parts.graph.output_node().args = parts.graph.output_node().args[0]  # type: ignore[assignment]
         anchor = {"_anchor": torch.empty(0, dtype=torch.float32, device="cpu")}
         super().__init__(parts.graph, anchor | parts.attributes, parts.origins)
         self.input_specs, self.output_specs = tuple(imported.inputs), tuple(imported.outputs)
@@ -40,8 +44,25 @@ class Model(Program):
         self.batching = imported.batches
         self._example_shapes = imported.example_shapes
         self._define_forward()
-        for node in self.graph.nodes:
-            node.meta.clear()
+        for program in self.modules():
+            for node in program.graph.nodes if isinstance(program, Program) else ():
+                node.meta.clear()
+
+    @property
+    def graph(self) -> fx.Graph:
+        """The layers and the calls between them. After editing it, call ``recompile()``."""
+        if not torch.compiler.is_exporting():
+            return self._graph
+        # torch.export interprets a graph module's graph instead of calling it, which would pass over
+        # the input checks and the handling of batches. So it gets a graph that calls the model.
+        graph = fx.Graph()
+        inputs = [graph.placeholder(f"x{i}") for i in range(len(self.input_specs))]
+        graph.output(graph.call_function(operator.call, (graph.get_attr("_forward"), *inputs)))
+        return graph
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
 
     def recompile(self) -> fx.graph.PythonCode:
         code = super().recompile()
@@ -58,16 +79,15 @@ class Model(Program):
         exec(f"def forward(self, {declared}*extra):\n    return self._forward({passed}*extra)", scope)
         type(self).forward = scope["forward"]  # type: ignore[method-assign]
 
-    def _forward(self, *given: Any) -> Tensor | tuple[Tensor, ...]:
+    def _forward(self, *given: Any) -> Outputs:
         inputs = prepare(self.input_specs, given, self._anchor.dtype)
         try:
-            outputs = run_batch(self.run_graph, self.batching, inputs)
+            return run_batch(self.run_graph, self.batching, inputs)
         except (RuntimeError, ValueError, IndexError) as error:
             ours = not torch.compiler.is_compiling() and type(error) in (RuntimeError, ValueError, IndexError)
             if ours and (reason := explain(self.input_specs, inputs)):
                 raise InputError(f"{reason} ({' '.join(str(error).split())})") from error
             raise
-        return outputs[0] if len(outputs) == 1 else outputs
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Call the model with inputs by name, and return its outputs by name."""

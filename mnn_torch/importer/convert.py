@@ -13,9 +13,12 @@ from ..format.ports import input_ops, output_names
 from ..format.schema import Net
 from ..ops import sizes
 from . import limits, probe
+from .batching import BatchPlan, plan_batches
 from .builder import Builder
+from .layers import Layer, describe
+from .lowerings.tensor_arrays import as_tensor
 from .passes import PASSES
-from .specs import Shape, TensorSpec, input_specs, probe_shapes
+from .specs import Shape, TensorSpec, attempts, input_specs
 from .values import Value
 from .walk import LoweringError, Walk, needed_ops, unsupported_ops
 from .writer import Context, Parts
@@ -29,6 +32,8 @@ class Imported:
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     example_shapes: list[Shape]
+    layers: list[Layer]
+    batches: BatchPlan
 
 
 def convert(
@@ -36,6 +41,7 @@ def convert(
     outputs: Sequence[str] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     random_weights: bool = False,
+    batches: bool = True,
 ) -> Imported:
     """Import the part of ``net`` that computes ``outputs``."""
     names = list(output_names(net) if outputs is None else outputs)
@@ -54,22 +60,18 @@ def convert(
     specs = input_specs(net)
     _check_names("input", given, [spec.name for spec in specs])
     specs = [spec._replace(shape=tuple(given[spec.name])) if spec.name in given else spec for spec in specs]
-    attempts = [(shapes, True) for shapes in probe_shapes(specs, given)]
-    if any(-1 in spec.shape for spec in specs):
-        attempts.append((attempts[0][0], False))  # Ranks and dtypes can be found even if no size fits.
     failures = []
-    for shapes, exact in attempts:
-        walk = start_walk(net, specs, shapes, random_weights, exact)
+    for attempt in attempts(specs, given):
+        walk = start_walk(net, attempt.specs, attempt.shapes, random_weights, attempt.exact)
         try:
             values = walk.run(wanted)
         except LoweringError as error:
-            if not isinstance(error.__cause__, probe.ProbeError):
+            if not isinstance(error.__cause__, probe.ProbeError) and all(spec.shape for spec in specs):
                 raise
-            failures.append(str(error))
+            failures.append((str(error), ", ".join(str(list(shape)) for shape in attempt.shapes)))
         else:
-            return _finish(walk.b, specs, shapes, values, names)
-    tried = ", ".join(str(list(shape)) for shape in attempts[0][0])
-    raise MNNError(f"{failures[0]} (with input shapes {tried}; if those are wrong, pass input_shapes=)")
+            return _finish(walk, attempt.specs, attempt.shapes, values, names, batches)
+    raise MNNError("{} (with input shapes {}; if those are wrong, pass input_shapes=)".format(*failures[0]))
 
 
 def start_walk(
@@ -88,22 +90,27 @@ def start_walk(
 
 
 def _finish(
-    b: Builder, specs: list[TensorSpec], shapes: list[Shape], values: list[Value], names: list[str]
+    walk: Walk, specs: list[TensorSpec], shapes: list[Shape], values: list[Value], names: list[str], batches: bool
 ) -> Imported:
+    b = walk.b
     b.name = "output"
+    values = [as_tensor(b, x) for x in values]
     nodes = []
     for x in values:
         node = b.node(x)
         function = sizes.own_copy if _reaches_state(node) else sizes.contiguous
         nodes.append(b.emit("call_function", function, (node,), {}, probe.meta_like, x.meta))
     parts = b.finish(tuple(nodes), *PASSES)
+    plan = BatchPlan()
+    if batches:
+        plan = plan_batches(parts.graph, parts.attributes, walk.ops, specs, shapes, all(x.exact for x in values))
     others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]
     outputs = []
     for name, x, other in zip(names, values, others, strict=True):
         fixed = x.exact and len(other) == x.meta.ndim
         shape = tuple(size if fixed and size == other[axis] else -1 for axis, size in enumerate(x.meta.shape))
         outputs.append(TensorSpec(name, shape, x.dtype, x.layout))
-    return Imported(parts, specs, outputs, shapes)
+    return Imported(parts, specs, outputs, shapes, [describe(walk, position) for position in walk.lowered], plan)
 
 
 def _reaches_state(node: torch.fx.Node) -> bool:
@@ -116,7 +123,7 @@ def _reaches_state(node: torch.fx.Node) -> bool:
 def _shapes_at_other_sizes(
     parts: Parts, specs: list[TensorSpec], shapes: list[Shape]
 ) -> list[torch.Size] | None:
-    """The outputs' shapes with the free input dimensions doubled, the first among them if the graph allows."""
+    """The outputs' shapes with the free input dimensions doubled, the first too if the graph allows."""
     for start in (0, 1):
         if not any(-1 in spec.shape[start:] for spec in specs):
             break

@@ -20,3 +20,9 @@ FOLD_BUDGET = 2**26
 
 SHORT_ELEMENTS = 64
 """The longest tensor that is followed as Python numbers."""
+
+MAX_NESTING = 16
+"""Subgraphs within subgraphs."""
+
+MAX_SUBGRAPH_IMPORTS = 128
+"""Of any one subgraph: once for each op that uses it, and again when a loop's variables change kind."""

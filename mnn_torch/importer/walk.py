@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..format.errors import MNNError, printable
 from ..format.schema import IfParam, Net, Op, OpType, WhileParam
-from . import lowerings  # noqa: F401  (fills the registry)
+from . import static
 from .builder import Builder
+from .lowerings import tensor_arrays  # The package fills the registry.
 from .registry import kind_name, lowering_for
 from .values import Value
 
@@ -21,8 +22,11 @@ class Walk:
     def __init__(
         self, b: Builder, ops: Sequence[Op], tensors: Sequence[str], values: Mapping[int, Value]
     ) -> None:
-        self.b, self.ops, self.tensors = b, ops, tensors
-        self.values = dict(values)
+        self.described = {} if b.graph_name else static.descriptions(b.context.net)
+        self.b, self.ops, self.tensors = b, static.explicit_ops(ops, self.described), tensors
+        self.values = {i: static.pin_input(b, x, self.described.get(i)) for i, x in values.items()}
+        self.lowered: dict[int, tuple[list[Value], list[Value]]] = {}
+        """The inputs and outputs of each op so far, by position."""
         # Minted for every op, so that a layer's name does not depend on the outputs asked for.
         self.names = [b.names.mint(layer_name(op, tensors), op.type.name.lower()) for op in ops]
 
@@ -43,16 +47,20 @@ class Walk:
             lowering = lowering_for(op)
             if lowering is None:
                 raise ValueError("this op type is not supported")
-            result = lowering(b, op, [self.value(tensor) for tensor in op.input_indexes])
+            inputs = [self.value(tensor) for tensor in op.input_indexes]
+            inputs = static.conform_inputs(b, tensor_arrays.operands_for(b, inputs), self.described)
+            result = lowering(b, op, inputs)
             results = [result] if isinstance(result, Value) else list(result)
             if len(results) < len(op.output_indexes):
                 raise ValueError(
                     f"it gives {len(results)} outputs, but the file lists {len(op.output_indexes)}"
                 )
+            results = static.conform_outputs(b, results, self.described)
         except Exception as error:
             cause = " ".join(str(error).split()) or type(error).__name__
             name = printable(layer_name(op, self.tensors))
             raise LoweringError(f"{kind_name(op)} layer '{name}': {cause}") from error
+        self.lowered[index] = inputs, results
         self.values.update(zip(op.output_indexes, results, strict=False))
 
     def value(self, tensor: int) -> Value:

@@ -1,14 +1,16 @@
 """The fx graph under construction, and the layers, parameters and buffers that it refers to."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from ..format.schema import Net, Op
+from ..format.schema import Net, Op, SubGraphProto
 from ..ops import sizes
 from . import probe
 from .names import Names
@@ -24,10 +26,19 @@ class Context:
     """Draws the weights that a file lacks. None refuses such a file."""
     drawn: int = 0
     folded: int = 0
+    nesting: list[str] = field(default_factory=list)
+    """The subgraphs being imported, outermost first."""
+    imports: Counter[str] = field(default_factory=Counter)
+    shared: dict[tuple[Origin, tuple[int, ...]], nn.Parameter] = field(default_factory=dict)
+    """The parameters of subgraphs, which are the same wherever a subgraph is used."""
+
+    @cached_property
+    def subgraphs(self) -> dict[str, SubGraphProto]:
+        return {graph.name: graph for graph in reversed(self.net.subgraphs) if graph.name}
 
 
 class GraphWriter:
-    """The half of the builder that writes nodes. ``op`` is the op being lowered, and ``name`` its identifier."""
+    """The half of the builder that writes nodes, for the op ``op`` whose identifier is ``name``."""
 
     def __init__(self, context: Context, graph_name: str = "") -> None:
         self.context, self.graph_name = context, graph_name
@@ -123,7 +134,9 @@ class GraphWriter:
     def _learn(self, name: str, stored: Stored) -> nn.Parameter:
         self._origins[name] = Origin(self.graph_name, self.op_index, stored.field)
         # A copy, or training would write into the file's buffer.
-        return nn.Parameter(torch.from_numpy(np.array(stored.values, np.float32, order="C")))
+        weight = nn.Parameter(torch.from_numpy(np.array(stored.values, np.float32, order="C")))
+        key = self._origins[name], tuple(weight.shape)
+        return self.context.shared.setdefault(key, weight) if self.graph_name else weight
 
     def _attribute(self, name: str, tensor: Tensor) -> fx.Node:
         self._attributes[name] = tensor

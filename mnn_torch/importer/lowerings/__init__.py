@@ -1,5 +1,6 @@
 """A module per op family. Importing one registers its lowerings."""
 
+from . import branches as branches
 from . import constants as constants
 from . import convolution as convolution
 from . import deconvolution as deconvolution
@@ -8,6 +9,7 @@ from . import elementwise as elementwise
 from . import generation as generation
 from . import image as image
 from . import indexing as indexing
+from . import loops as loops
 from . import matrices as matrices
 from . import matrix as matrix
 from . import normalization as normalization
@@ -15,6 +17,8 @@ from . import padding as padding
 from . import patches as patches
 from . import pooling as pooling
 from . import prelu as prelu
+from . import raster as raster
+from . import recurrent as recurrent
 from . import reduction as reduction
 from . import regions as regions
 from . import resize as resize
@@ -24,4 +28,5 @@ from . import shapes as shapes
 from . import slicing as slicing
 from . import space as space
 from . import spectrum as spectrum
+from . import tensor_arrays as tensor_arrays
 from . import transformer as transformer
