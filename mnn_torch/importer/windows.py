@@ -12,6 +12,7 @@ from ..format.schema import (
     AvgPoolCountType,
     Convolution2DCommon,
     Convolution3DCommon,
+    OpType,
     PadMode,
     Pool,
     Pool3D,
@@ -80,7 +81,10 @@ def pad_input(b: Builder, x: Value, window: Window, value: float | None = None) 
     elif window.mode == PadMode.SAME:
         spans = window.spans
         if not all(s == 1 or (s, span) == (2, 1) for s, span in zip(window.stride, spans, strict=True)):
-            return b.call(ops.pad_same, x, spans, window.stride, value or 0.0, probe=_probe_same), zeros
+            centred = b.op.type != OpType.ConvolutionDepthwise  # Negative padding crashes that kernel.
+            return b.call(
+                ops.pad_same, x, spans, window.stride, value or 0.0, centred, probe=_probe_same
+            ), zeros
         before, after = tuple((span - 1) // 2 for span in spans), tuple(span // 2 for span in spans)
     if before == after and min(before) >= 0 and (value is None or before == zeros):
         return x, before
@@ -191,6 +195,6 @@ def probe_pad(x: Tensor, pads: Sequence[int], *_: Any) -> Tensor:
     return probe.meta(sizes, x.dtype)
 
 
-def _probe_same(x: Tensor, spans: Ints, strides: Ints, value: float) -> Tensor:
+def _probe_same(x: Tensor, spans: Ints, strides: Ints, *_: Any) -> Tensor:
     pairs = map(ops.same_padding, x.shape[2:], spans, strides)
     return probe_pad(x, [0, 0, 0, 0, *(amount for pair in pairs for amount in pair)])

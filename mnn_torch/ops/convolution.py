@@ -9,21 +9,26 @@ from torch import Tensor
 from mnn_torch.ops.tracing import known
 
 
-def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
+def same_padding(size: int, span: int, stride: int, centred: bool = True) -> tuple[int, int]:
     """The (before, after) that give ``ceil(size / stride)`` windows of ``span`` elements.
 
-    Where the stride exceeds the span these can be negative: MNN centres the windows, while TensorFlow
-    starts them at the first element. See ``source/core/ConvolutionCommon.cpp``.
+    Where the stride exceeds the span these can be negative: MNN's convolution keeps the windows
+    ``centred``, while TensorFlow starts them at the first element. See ``source/core/ConvolutionCommon.cpp``.
 
     >>> same_padding(8, 3, 2), same_padding(8, 1, 4)
     ((0, 1), (-1, -2))
     """
     needed = span - 1 - (size - 1) % stride
-    before = needed // 2 if span >= stride else torch.sym_max(needed, 0) // 2 - torch.sym_max(-needed, 0) // 2
+    if span >= stride:
+        before = needed // 2
+    else:
+        before = _half(needed) if centred else torch.sym_max(needed, 0) // 2
     return before, needed - before
 
 
-def pad_same(x: Tensor, spans: Sequence[int], strides: Sequence[int], value: float = 0.0) -> Tensor:
+def pad_same(
+    x: Tensor, spans: Sequence[int], strides: Sequence[int], value: float = 0.0, centred: bool = True
+) -> Tensor:
     """Pad the last axes of ``x`` by :func:`same_padding`.
 
     >>> pad_same(torch.ones(1, 4), [3], [2]).tolist()
@@ -31,7 +36,7 @@ def pad_same(x: Tensor, spans: Sequence[int], strides: Sequence[int], value: flo
     """
     amounts: list[int] = []
     for axis in range(-1, -1 - len(spans), -1):
-        amounts += same_padding(x.shape[axis], spans[axis], strides[axis])
+        amounts += same_padding(x.shape[axis], spans[axis], strides[axis], centred)
     return x if all(known(amount == 0) for amount in amounts) else F.pad(x, amounts, value=value)
 
 
@@ -57,8 +62,7 @@ def span(kernel: int, dilation: int) -> int:
 
 def centring_margin(size: int, kernel: int, stride: int, wanted: int) -> int:
     """What a "SAME" deconvolution cuts from the start of its result. MNN leaves dilation out of this."""
-    extra = (size - 1) * stride + kernel - wanted
-    return torch.sym_max(extra, 0) // 2 - torch.sym_max(-extra, 0) // 2
+    return _half((size - 1) * stride + kernel - wanted)
 
 
 def trailing_margin(size: int, span: int, stride: int, before: int, wanted: int) -> int:
@@ -74,3 +78,8 @@ def extension(margin: int, stride: int) -> int:
 def trim(margin: int, stride: int) -> int:
     """The pad amount, never positive, that applies ``margin`` after :func:`extension`."""
     return -margin - extension(margin, stride) * stride
+
+
+def _half(n: int) -> int:
+    """Half of ``n``, rounded toward zero without a branch that export would freeze."""
+    return torch.sym_max(n, 0) // 2 - torch.sym_max(-n, 0) // 2

@@ -122,12 +122,10 @@ def stored_weights(
 
 
 def scale_input(b: Builder, p: Table, x: Value) -> Value:
-    """The input as a layer with ``has_scale_int`` sees it. Only plain convolutions round it."""
+    """The input as a layer with ``has_scale_int`` sees it. Only plain convolutions read that field."""
     quan = p.quan_parameter if isinstance(p, Convolution2D) else None
-    if quan is None or not quan.has_scale_int:
+    if quan is None or not quan.has_scale_int or b.op.type != OpType.Convolution:
         return x
-    if b.op.type != OpType.Convolution:
-        return b.call(torch.mul, x, quan.quant_scale, probe=probe.unchanged)
     settings = quan.quant_scale, quan.a_min, quan.a_max_or_bits
     return b.call(ops.quantize_input, x, *settings, probe=probe.unchanged)
 

@@ -13,7 +13,7 @@ from ..builder import Builder
 from ..registry import lowers
 from ..values import Scalar, Sym, Value
 from ..windows import Ints, Window
-from .convolution import Common, Table, common_of, given_bias, groups_of, scale_input, stored_weights
+from .convolution import Common, Table, common_of, given_bias, groups_of, stored_weights
 
 Margins = list[tuple[Scalar, Scalar]]
 """For each spatial axis, what is cut from the start and the end of the full result."""
@@ -64,7 +64,7 @@ def deconvolve(
         kind: type = nn.ConvTranspose2d if len(padding) == 2 else nn.ConvTranspose3d
         settings = window.kernel, window.stride, padding, extra, groups, "bias" in weights, window.dilation
         module = kind(channels, c.output_count, *settings, device="meta")
-        y = b.layer(module, scale_input(b, p, image), weights=weights, probe=lambda x: shape(x, channels))
+        y = b.layer(module, image, weights=weights, probe=lambda x: shape(x, channels))
     else:
         weight = b.call(torch.reshape, b.as_weight(weight), [-1, c.output_count // groups, *window.kernel])
         args = image, weight, given_bias(b, bias), window.stride, padding, extra, groups, window.dilation

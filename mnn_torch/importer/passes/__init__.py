@@ -5,4 +5,6 @@ from typing import Any
 
 from torch import fx
 
-PASSES: tuple[Callable[[fx.Graph, dict[str, Any]], None], ...] = ()
+from .linear import unwrap_linear
+
+PASSES: tuple[Callable[[fx.Graph, dict[str, Any]], None], ...] = (unwrap_linear,)
