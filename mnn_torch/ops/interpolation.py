@@ -15,6 +15,7 @@ from mnn_torch.ops.tracing import holds
 
 Size = int | Sequence[int] | None
 Factor = float | Sequence[float] | None
+_NUMBERS: Any = (int, float, Real)
 
 
 def interp(
@@ -70,7 +71,7 @@ def resize(x: Tensor, x_scale: float, y_scale: float, *, layout: Layout = "NCHW"
 
 
 def _check_factor(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not (holds(value >= 2.0**-31) and holds(value < 2.0**31)):
         raise ValueError(f"{name} must be positive and finite (from 2**-31 to 2**31), got {value}")

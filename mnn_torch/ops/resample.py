@@ -21,6 +21,7 @@ _REPEATING = (
     ("nearest_round", "half_pixel"),
     ("nearest_round", "pytorch_half_pixel"),
 )
+_CENTRES = {"asymmetric": 0.0, "half_pixel": 0.5, "pytorch_half_pixel": 0.5}
 _SMALL = 2**16  # Below this many output values, one native call beats two faster passes.
 _KEPT_ROWS = 2**16  # Larger tables are not cached, which holds a bilinear entry to 2 MB.
 
@@ -113,7 +114,7 @@ def _native(x: Tensor, sizes: Sequence[int], mode: Mode, coordinates: Coordinate
     if torch.compiler.is_exporting():
         if coordinates != "tf_half_pixel" and exporting_onnx():
             return _onnx_resize(x, sizes, coordinates)
-    elif torch.compiler.is_compiling():
+    elif _fusing():
         return None  # Inductor makes a far better kernel of the tables.
     elif _infers_on_cpu(x) and x.shape[0] * x.shape[1] * sizes[0] * sizes[1] >= _SMALL:
         return None
@@ -135,7 +136,7 @@ def _onnx_resize(x: Tensor, sizes: Sequence[int], coordinates: Coordinates) -> T
     """ONNX's own Resize, which has these coordinate modes and which MNN's converter turns into one Interp."""
     shape = [*x.shape[:2], *sizes]
     wanted = torch.cat([torch.full((1,), size, dtype=torch.int64, device=x.device) for size in shape])
-    attributes = {"mode": "linear", "coordinate_transformation_mode": coordinates}
+    attributes: dict[str, Any] = {"mode": "linear", "coordinate_transformation_mode": coordinates}
     return torch.onnx.ops.symbolic("Resize", (x, None, None, wanted), attributes, dtype=x.dtype, shape=shape)
 
 
@@ -160,6 +161,16 @@ def _bilinear_in_one_pass(
     return terms[0] + terms[1] + terms[2] + terms[3]
 
 
+def _bilinear_by_phase(x: Tensor, factor: int, coordinates: Coordinates) -> Tensor:
+    """For Inductor and the innermost axis: the weights repeat, so shifted rows replace a gather per tap."""
+    centre, phases = _CENTRES[coordinates], []
+    for phase in range(factor):
+        shift = (phase + centre) / factor - centre
+        neighbours = [x[..., :1], x[..., :-1]] if shift < 0 else [x[..., 1:], x[..., -1:]]
+        phases.append(x * (1 - abs(shift)) + torch.cat(neighbours, -1) * abs(shift))
+    return torch.stack(phases, -1).flatten(-2)
+
+
 def _infers_on_cpu(x: Tensor) -> bool:
     return is_eager(x) and x.is_cpu and not (x.requires_grad and torch.is_grad_enabled())
 
@@ -174,6 +185,10 @@ def _resample_axis(x: Tensor, axis: int, m: int, scale: Step, mode: Mode, coordi
             rows = x.contiguous().view(groups * n, row)
             y = F.embedding_bag(indices, rows, offsets, mode="sum", per_sample_weights=factors.to(x.dtype))
             return y.view(*x.shape[:axis], m, *x.shape[axis + 1 :])
+    if _fusing() and axis == x.ndim - 1 and mode == "bilinear" and scale is None and coordinates in _CENTRES:
+        for factor in (2, 4, 8):
+            if known(m == n * factor):
+                return _bilinear_by_phase(x, factor, coordinates)
     positions, weights = taps(source_positions(n, m, scale, coordinates, x.device), n, mode)
     if not weights:
         return _select(x, axis, positions[0])

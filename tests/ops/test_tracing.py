@@ -88,6 +88,17 @@ def test_one_compiled_graph_serves_every_size():
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"])
+@torch.no_grad()
+def test_the_forms_meant_for_inductor(coordinates):
+    torch.compiler.reset()
+    model = Branches(*(ops.Interp(scale=(1.5, k), coordinates=coordinates) for k in (2, 3, 8)))
+    compiled = torch.compile(model, fullgraph=True, dynamic=False, backend="eager")
+    x = torch.rand(2, 8, 5, 301)
+    for variant in (x, x.contiguous(memory_format=torch.channels_last)):
+        assert_same(compiled(variant), model(x))
+
+
 @pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
 @torch.no_grad()
 def test_inductor_keeps_the_float32_arithmetic():

@@ -36,7 +36,7 @@ def interp(b: Builder, p: Interp, x: Value, target: Value | None = None) -> Valu
         return _explicit_steps(b, p, x, _described_shape(b))
     per_axis = target is not None and target.meta.numel() == x.rank
     by_scales = per_axis and target is not None and target.dtype.is_floating_point
-    options = {"mode": _MODES[p.resize_type], "coordinates": _coordinates(p, by_scales), "layout": x.layout}
+    options = {"mode": _MODES[p.resize_type], "coordinates": coordinates_of(p, by_scales), "layout": x.layout}
     if target is None:
         return _from_fields(b, p, x, options)
     if by_scales:
@@ -52,7 +52,7 @@ def interp(b: Builder, p: Interp, x: Value, target: Value | None = None) -> Valu
     return _to_size(b, x, wanted, options)
 
 
-def _coordinates(p: Interp, by_scales: bool) -> Coordinates:
+def coordinates_of(p: Interp, by_scales: bool) -> Coordinates:
     if p.ctm == Ctm.NotSet:
         if p.half_pixel_centers and p.resize_type != 1:
             return "half_pixel"
