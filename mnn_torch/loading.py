@@ -7,6 +7,7 @@ from typing import BinaryIO, Literal
 import torch
 
 from .format import MNNError, open_model
+from .format.files import ModelFile
 from .format.schema import OpType
 from .importer.convert import convert
 from .importer.program import Program
@@ -16,6 +17,7 @@ from .ops.checks import check_choice
 from .source import Source
 
 MissingWeights = Literal["error", "random"]
+Batching = Literal["samples", "graph"]
 
 
 def load(
@@ -26,6 +28,7 @@ def load(
     dtype: torch.dtype | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     missing_weights: MissingWeights = "error",
+    batching: Batching = "samples",
 ) -> Model:
     """Import a ``.mnn`` file as an ``nn.Module`` in eval mode.
 
@@ -37,24 +40,41 @@ def load(
         input_shapes: Example shapes by input name, for a file whose own are missing or wrong.
             The model still takes other sizes.
         missing_weights: "random" builds the architecture of a file whose weights were stripped.
+        batching: With "samples", N samples give the N single results joined on axis 0, even if the graph
+            was exported for one. "graph" always runs the graph as it stands, as MNN does.
 
     Raises:
         MNNError: The file cannot be imported. The message names it and the cause.
     """
     check_choice("missing_weights", missing_weights, MissingWeights)
+    check_choice("batching", batching, Batching)
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype must be a floating-point type, got {dtype}")
-    file = open_model(source)
+    names = [outputs] if isinstance(outputs, str) else outputs
+    model = import_file(
+        open_model(source), names, input_shapes, missing_weights == "random", batching == "samples"
+    )
+    with torch.inference_mode(False):
+        return model.to(device=device, dtype=dtype)
+
+
+def import_file(
+    file: ModelFile,
+    outputs: Sequence[str] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    random_weights: bool = False,
+    batches: bool = True,
+) -> Model:
+    """The model of an opened file, which takes over its records."""
     with torch.inference_mode(False), torch.no_grad():
         try:
-            names = [outputs] if isinstance(outputs, str) else outputs
-            imported = convert(file.net, names, input_shapes, missing_weights == "random")
+            imported = convert(file.net, outputs, input_shapes, random_weights, batches)
         except MNNError as error:
             raise MNNError(f"{file.name}: {error}") from error
         model = Model(imported, Source(file.name, file.net, file.external))
         programs = [module for module in model.modules() if isinstance(module, Program)]
         model.source.release(origin for program in programs for origin in program.origins.values())
-        return model.to(device=device, dtype=dtype).eval()
+        return model.eval()
 
 
 def supported_ops() -> frozenset[str]:

@@ -46,7 +46,7 @@ def op_at(net: Net, origin: Origin) -> Op:
 
 
 def float32_field(op: Op, path: str) -> tuple[Any, str]:
-    """The record and the field that hold the numbers at ``path`` as plain float32, or None for other storage."""
+    """The record and field that hold the numbers at ``path``. The record is None unless they are float32."""
     holder, field, item = op, "main", op.main
     for field in filter(None, path.split(".")):
         holder, item = item, getattr(item, field)  # type: ignore[assignment]

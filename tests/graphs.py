@@ -27,6 +27,8 @@ class Graph:
 
     def __init__(self):
         self.ops, self.tensors = [], []
+        self.fields = {}
+        """Further fields of the net, such as its subgraphs."""
 
     def op(self, kind, table=None, *inputs, name=None, outputs=1, **fields):
         """Add an op, and return its output's name or a list of them."""
@@ -48,7 +50,9 @@ class Graph:
         return self.op(OpType.Const, make_blob(narrow(data), DataFormat[layout]), name=name)
 
     def net(self, *outputs, **fields):
-        return Net(oplists=self.ops, tensor_name=self.tensors, output_name=list(outputs), **fields)
+        return Net(
+            oplists=self.ops, tensor_name=self.tensors, output_name=list(outputs), **self.fields | fields
+        )
 
     def file(self, *outputs, **fields):
         return write(self.net(*outputs, **fields))

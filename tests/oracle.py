@@ -25,7 +25,7 @@ def run(model, inputs, outputs=()):
 
 
 def convert(source, target, *flags, framework="ONNX"):
-    """Convert a file with MNN's converter. It keeps its options in globals, so each call gets a new process."""
+    """Run MNN's converter. It keeps its options in globals, so each call gets a new process."""
     with MNNProcess(timeout=900) as process:
         process.call(jobs.convert, str(source), str(target), *flags, framework=framework)
     return target

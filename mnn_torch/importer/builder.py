@@ -263,6 +263,7 @@ class Builder(GraphWriter):
         if not constants or learned:
             kind = "call_module" if isinstance(target, str) else "call_function"
             node = self.emit(kind, target, args, kwargs, run, example)
+            node.meta["dynamic"] = not exact
             nodes = (
                 [node] if isinstance(example, Tensor) else [self._item(node, i) for i in range(len(examples))]
             )

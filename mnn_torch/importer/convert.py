@@ -90,7 +90,12 @@ def start_walk(
 
 
 def _finish(
-    walk: Walk, specs: list[TensorSpec], shapes: list[Shape], values: list[Value], names: list[str], batches: bool
+    walk: Walk,
+    specs: list[TensorSpec],
+    shapes: list[Shape],
+    values: list[Value],
+    names: list[str],
+    batches: bool,
 ) -> Imported:
     b = walk.b
     b.name = "output"
@@ -103,14 +108,18 @@ def _finish(
     parts = b.finish(tuple(nodes), *PASSES)
     plan = BatchPlan()
     if batches:
-        plan = plan_batches(parts.graph, parts.attributes, walk.ops, specs, shapes, all(x.exact for x in values))
+        plan = plan_batches(
+            parts.graph, parts.attributes, walk.ops, specs, shapes, all(x.exact for x in values)
+        )
     others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]
     outputs = []
     for name, x, other in zip(names, values, others, strict=True):
         fixed = x.exact and len(other) == x.meta.ndim
         shape = tuple(size if fixed and size == other[axis] else -1 for axis, size in enumerate(x.meta.shape))
         outputs.append(TensorSpec(name, shape, x.dtype, x.layout))
-    return Imported(parts, specs, outputs, shapes, [describe(walk, position) for position in walk.lowered], plan)
+    return Imported(
+        parts, specs, outputs, shapes, [describe(walk, position) for position in walk.lowered], plan
+    )
 
 
 def _reaches_state(node: torch.fx.Node) -> bool:

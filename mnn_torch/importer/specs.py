@@ -1,6 +1,7 @@
 """The description of a model's inputs and outputs, and the sizes to probe free dimensions at."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple, cast
 
 import torch
@@ -68,15 +69,32 @@ def input_specs(net: Net) -> list[TensorSpec]:
     return specs
 
 
-def probe_shapes(specs: Sequence[TensorSpec], given: Mapping[str, Sequence[int]]) -> Iterator[list[Shape]]:
-    """Input shapes to try, likeliest first. The later ones free a leading 1, which may stand for a symbol."""
-    seen = []
-    for free_first in (False, True):
-        for size in _FREE_SIZES:
-            shapes = [tuple(given[s.name]) if s.name in given else _fill(s, size, free_first) for s in specs]
-            if shapes not in seen:
-                seen.append(shapes)
-                yield shapes
+class Attempt(NamedTuple):
+    """Inputs to probe a graph with. Unless it is ``exact``, sizes that do not fit are passed over."""
+
+    specs: list[TensorSpec]
+    shapes: list[Shape]
+    exact: bool = True
+
+
+def attempts(specs: list[TensorSpec], given: Collection[str] = ()) -> Iterator[Attempt]:
+    """What to probe with, likeliest first. The specs that ``given`` names are taken as they are.
+
+    A stored leading 1 may stand for a symbol, and no stored shape for a scalar or for an unknown rank.
+    """
+    seen: list[Attempt] = []
+    for free_first, size in itertools.product((False, True), _FREE_SIZES):
+        shapes = [spec.shape if spec.name in given else _fill(spec, size, free_first) for spec in specs]
+        if Attempt(specs, shapes) not in seen:
+            seen.append(Attempt(specs, shapes))
+            yield seen[-1]
+    if shapeless := [spec for spec in specs if not spec.shape and spec.name not in given]:
+        for rank in (4, 3, 2):
+            yield from attempts(
+                [s._replace(shape=(-1,) * rank) if s in shapeless else s for s in specs], given
+            )
+    elif any(-1 in spec.shape for spec in specs):
+        yield seen[0]._replace(exact=False)  # Ranks and dtypes can be found even if no size fits.
 
 
 def _fill(spec: TensorSpec, size: int, free_first: bool) -> Shape:

@@ -8,6 +8,7 @@ from ..format.schema import IfParam, Net, Op, OpType, WhileParam
 from . import static
 from .builder import Builder
 from .lowerings import tensor_arrays  # The package fills the registry.
+from .quantized.dispatch import Dispatch
 from .registry import kind_name, lowering_for
 from .values import Value
 
@@ -25,6 +26,7 @@ class Walk:
         self.described = {} if b.graph_name else static.descriptions(b.context.net)
         self.b, self.ops, self.tensors = b, static.explicit_ops(ops, self.described), tensors
         self.values = {i: static.pin_input(b, x, self.described.get(i)) for i, x in values.items()}
+        self.dispatch = Dispatch(b, ops, tensors)
         self.lowered: dict[int, tuple[list[Value], list[Value]]] = {}
         """The inputs and outputs of each op so far, by position."""
         # Minted for every op, so that a layer's name does not depend on the outputs asked for.
@@ -49,8 +51,7 @@ class Walk:
                 raise ValueError("this op type is not supported")
             inputs = [self.value(tensor) for tensor in op.input_indexes]
             inputs = static.conform_inputs(b, tensor_arrays.operands_for(b, inputs), self.described)
-            result = lowering(b, op, inputs)
-            results = [result] if isinstance(result, Value) else list(result)
+            results = self.dispatch.lower(lowering, op, inputs)
             if len(results) < len(op.output_indexes):
                 raise ValueError(
                     f"it gives {len(results)} outputs, but the file lists {len(op.output_indexes)}"

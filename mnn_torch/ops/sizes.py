@@ -15,7 +15,7 @@ _HALF_ULP = 2.0**-24
 
 
 def float32(x: Number) -> Number:
-    """Round to float32. A symbol cannot be rounded: :func:`floor`, :func:`ceil` and :func:`trunc` allow for it."""
+    """Round to float32. A symbol cannot be rounded, which :func:`floor` and :func:`ceil` allow for."""
     if torch.compiler.is_compiling() or isinstance(x, torch.SymFloat | torch.SymInt):
         return torch.sym_float(x)
     return struct.unpack("f", struct.pack("f", x))[0]
@@ -74,7 +74,7 @@ def maximum(a: Number, b: Number) -> Number:
 
 
 def to_tensor(like: Tensor, numbers: Sequence[Number], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A tensor of these numbers on the device of ``like``, made there so that nothing is copied from the host."""
+    """A tensor of these numbers, made on the device of ``like`` with no copy from the host."""
     dtype = like.dtype if dtype.is_floating_point else dtype
     return torch.stack([like.new_full((), number, dtype=dtype) for number in numbers]).reshape(shape)
 

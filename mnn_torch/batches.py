@@ -1,0 +1,42 @@
+"""Running a model on inputs whose first axis is longer than the file's 1."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .importer.batching import BatchPlan
+from .inputs import InputError
+from .ops.samples import Graph, Outputs, loop_samples, map_samples
+
+_AS_IT_STANDS = 'load the model with batching="graph" to run the graph as it stands'
+
+
+def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Outputs:
+    """Run ``graph`` in the way that ``plan`` gives for these inputs."""
+    enlarged = tuple([i for i in plan.candidates if inputs[i].shape[0] != 1])
+    modes = [mode for key, mode in plan.modes if key == enlarged]
+    mode = modes[0] if modes else plan.otherwise
+    if not enlarged or mode == "graph":
+        return graph(*inputs)
+    counts = [inputs[i].shape[0] for i in enlarged]
+    if any(count != counts[0] for count in counts):
+        raise InputError(
+            f"the graph takes one sample at a time, so the inputs must hold equally many, got {counts}; "
+            + _AS_IT_STANDS
+        )
+    if mode == "undefined":
+        raise InputError(
+            "the sizes of this model's outputs depend on the data, so a batch has no joined result: "
+            f"run one sample at a time (got {counts[0]}), or {_AS_IT_STANDS}"
+        )
+    if mode == "rewritten":
+        return graph(*inputs)
+    if mode == "vmap":
+        try:
+            return map_samples(graph, inputs, enlarged)
+        except RuntimeError as error:
+            # A branch on a sample's values, or an op without a batching rule.
+            if torch.compiler.is_compiling() or not ("vmap" in str(error) or "storage" in str(error)):
+                raise
+    return loop_samples(graph, inputs, enlarged)
