@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .loading import load as load
     from .loading import supported_ops as supported_ops
     from .model import Model as Model
+    from .summaries import summary as summary
 
 # Imported on first use, so that the command line and the format layer start without torch.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "Model": ".model",
     "TensorSpec": ".importer.specs",
     "load": ".loading",
+    "summary": ".summaries",
     "supported_ops": ".loading",
 }
 __all__ = ["ops", *_HOMES]

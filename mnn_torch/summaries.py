@@ -1,0 +1,148 @@
+"""What is in a model: its inputs, outputs and layers."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .format import MNNError, open_model
+from .format.files import ModelFile, Source
+from .format.ports import output_names
+from .format.schema import Convolution2D, Op, OpType
+from .format.weights import weight_count
+from .importer.convert import start_walk
+from .importer.layers import Layer, describe
+from .importer.specs import TensorSpec, attempts, input_specs
+from .importer.walk import unsupported_ops
+from .loading import import_file
+from .model import Model
+from .tables import Table
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A model's description. It prints as a table, in notebooks too."""
+
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec | str, ...]
+    """Only the name, for an output that an import does not reach."""
+    layers: tuple[Layer, ...]
+    layer_parameters: tuple[int, ...]
+    parameters: int
+    unsupported: dict[str, list[str]]
+    """The layers that have no lowering, by op type."""
+    problem: str | None = None
+    """Why the file cannot be imported."""
+
+    @property
+    def flops(self) -> int:
+        """Twice the multiplications in the main graph's convolutions and matrix products, at the example sizes."""
+        return sum(layer.flops for layer in self.layers)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as plain data for JSON."""
+        layers = [
+            layer._asdict() | {"outputs": [_plain(x) for x in layer.outputs], "parameters": count}
+            for layer, count in zip(self.layers, self.layer_parameters, strict=True)
+        ]
+        return {
+            "name": self.name,
+            "inputs": [_plain(x) for x in self.inputs],
+            "outputs": [_plain(x) for x in self.outputs],
+            "layers": layers,
+            "parameters": self.parameters,
+            "flops": self.flops,
+            "unsupported": self.unsupported,
+            "problem": self.problem,
+        }
+
+    def _table(self) -> Table:
+        rows = [
+            (
+                layer.name,
+                layer.type,
+                " ".join(str(list(x.shape)) for x in layer.outputs) or "?",
+                layer.outputs[0].layout if layer.outputs else "?",
+                layer.storage if count else "",
+                f"{count:,}" if count else "",
+                f"{layer.flops:,}" if layer.flops else "",
+            )
+            for layer, count in zip(self.layers, self.layer_parameters, strict=True)
+            if count or not layer.folded
+        ]
+        ports = [*(f"input  {_port(x)}" for x in self.inputs), *(f"output {_port(x)}" for x in self.outputs)]
+        folded = len(self.layers) - len(rows)
+        totals = f"{len(rows)} layers, {self.parameters:,} parameters, {self.flops:,} FLOPs"
+        after = [totals + (f"; {folded} constants and ops on sizes are not shown" if folded else "")]
+        after += [
+            f"unsupported: {kind} x{len(names)}, e.g. {names[0]}" for kind, names in self.unsupported.items()
+        ]
+        after += [f"cannot be imported: {self.problem}"] if self.problem else []
+        columns = ("layer", "type", "output", "layout", "storage", "parameters", "FLOPs")
+        return Table([self.name, *ports], columns, rows, after, columns[-2:])
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+
+def summary(model: Model | Source) -> Summary:
+    """Describe an imported model, or a file, which need only be readable: it may have unsupported ops.
+
+    Shapes and FLOPs are the file's, at the sizes of ``model.example_inputs()``.
+    """
+    if not isinstance(model, Model):
+        file = open_model(model)
+        try:
+            model = import_file(file)
+        except MNNError as error:
+            return _of_file(file, str(error).removeprefix(f"{file.name}: "))
+    owners = {name.split(".")[0]: origin.op for name, origin in model.origins.items()}
+    owners |= {layer.identifier: layer.position for layer in model.layers}
+    counts: Counter[int | None] = Counter()
+    for name, parameter in model.named_parameters():
+        counts[owners.get(name.split(".")[0])] += parameter.numel()
+    per_layer = tuple(counts[layer.position] for layer in model.layers)
+    return Summary(
+        model.source.name, model.input_specs, model.output_specs, model.layers, per_layer, counts.total(), {}
+    )
+
+
+def _of_file(file: ModelFile, problem: str) -> Summary:
+    """Lower what can be lowered, so that shapes are known up to each op that fails."""
+    net = file.net
+    inputs = input_specs(net)
+    walk = start_walk(net, inputs, next(attempts(inputs)).shapes, random_weights=True)
+    positions = [i for i, op in enumerate(net.oplists) if op.type != OpType.Input]
+    for position in positions:
+        with contextlib.suppress(MNNError):
+            walk.lower(position)
+    layers = tuple(describe(walk, position) for position in positions)
+    counts = tuple(_stored_numbers(net.oplists[position]) for position in positions)
+    reached = {spec.name: spec for layer in layers for spec in layer.outputs}
+    outputs = tuple(reached.get(name, name) for name in output_names(net))
+    unsupported = unsupported_ops(net, positions)
+    return Summary(file.name, tuple(inputs), outputs, layers, counts, sum(counts), unsupported, problem)
+
+
+def _stored_numbers(op: Op) -> int:
+    if isinstance(op.main, Convolution2D):
+        with contextlib.suppress(MNNError):
+            return weight_count(op.main) + len(op.main.bias)
+    arrays = [x for x in vars(op.main).values() if isinstance(x, np.ndarray)] if op.main else []
+    return sum(x.size for x in arrays if x.dtype == np.float32 and x.size > 1)
+
+
+def _plain(port: TensorSpec | str) -> dict[str, Any]:
+    if isinstance(port, str):
+        return dict.fromkeys(TensorSpec._fields) | {"name": port}
+    return port._asdict() | {"shape": list(port.shape), "dtype": str(port.dtype).removeprefix("torch.")}
+
+
+def _port(port: TensorSpec | str) -> str:
+    return port if isinstance(port, str) else "{name}: {dtype} {shape} {layout}".format(**_plain(port))
