@@ -97,6 +97,13 @@ def reencode_conv(p: Convolution2D, weight: ArrayLike) -> Convolution2D:
     return replace(new, sparse_parameter=p.sparse_parameter if same_zeros else None)
 
 
+def with_symmetric_codes(quan: IDSTQuan, q: Int8Array, scale: FloatArray, bits: int) -> IDSTQuan:
+    """A copy of ``quan`` that holds exactly these integers, a row for each scale."""
+    fields = {"alpha_fp16": np.empty(0, np.uint16), "scale_storage": ScaleStorageType.FP32, "read_type": 0}
+    quan = replace(quan, alpha=np.asarray(scale, np.float32), quant_scale=1.0, **fields)  # type: ignore[arg-type]
+    return _with_codes(quan, q, bits) if len(quan.buffer) else quan
+
+
 def to_half(values: ArrayLike) -> np.ndarray:
     """Flat float16, saturating where a plain cast would give infinity, as MNN's converter does."""
     return np.clip(values, -_HALF_MAX, _HALF_MAX).astype("<f2").reshape(-1)

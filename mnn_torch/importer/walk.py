@@ -26,7 +26,7 @@ class Walk:
         self.described = {} if b.graph_name else static.descriptions(b.context.net)
         self.b, self.ops, self.tensors = b, static.explicit_ops(ops, self.described), tensors
         self.values = {i: static.pin_input(b, x, self.described.get(i)) for i, x in values.items()}
-        self.dispatch = Dispatch(b, ops, tensors)
+        self.dispatch = Dispatch(b, self.ops, tensors)
         self.lowered: dict[int, tuple[list[Value], list[Value]]] = {}
         """The inputs and outputs of each op so far, by position."""
         # Minted for every op, so that a layer's name does not depend on the outputs asked for.

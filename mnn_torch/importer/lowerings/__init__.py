@@ -9,6 +9,7 @@ from . import elementwise as elementwise
 from . import generation as generation
 from . import image as image
 from . import indexing as indexing
+from . import int8 as int8
 from . import loops as loops
 from . import matrices as matrices
 from . import matrix as matrix
@@ -30,3 +31,4 @@ from . import space as space
 from . import spectrum as spectrum
 from . import tensor_arrays as tensor_arrays
 from . import transformer as transformer
+from . import uint8 as uint8
