@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .precision import widen
+from .reduction import widen
 from .state import Stateful
 from .tracing import holds, known
 
@@ -50,11 +50,21 @@ def attention(
     if q.shape[1] != k.shape[1]:
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     bias = _bias(mask, causal, q, k.shape[2])
+    # The fused CPU kernel has no second derivative, and none for the mask under vmap.
+    if sinks is None and not (q.device.type == "cpu" and torch.is_grad_enabled()):
+        y = F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+    else:
+        scores = widen(q) @ widen(k).mT * (q.shape[3] ** -0.5 if scale is None else scale)
+        y = (_softmax(scores if bias is None else scores + bias, sinks) @ widen(v)).to(q.dtype)
+    return y.transpose(1, 2).flatten(2)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     if sinks is not None:
-        bias = (q.new_zeros(()) if bias is None else bias).expand(*q.shape[:3], k.shape[2])
-        bias = torch.cat([bias, sinks.reshape(-1, 1, 1).expand(*q.shape[:3], 1)], -1)
-        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-    return F.scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(1, 2).flatten(2)
+        extra = widen(sinks).reshape(-1, 1, 1).expand(*scores.shape[:3], 1)
+        return torch.cat([scores, extra], -1).softmax(-1)[..., :-1]
+    blind = (scores == -torch.inf).all(-1, keepdim=True)  # Such a query gives zeros, as in the fused kernel.
+    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
 
 
 def _bias(mask: Tensor | None, causal: bool, q: Tensor, keys: int) -> Tensor | None:

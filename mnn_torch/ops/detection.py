@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .precision import widen
+from .reduction import widen
 from .suppression import picked, suppress, take
 
 

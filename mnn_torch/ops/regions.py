@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .precision import widen
+from .reduction import widen
 
 MAX_SAMPLES = 1024
 """Along each side of one bin of :func:`roi_align`."""

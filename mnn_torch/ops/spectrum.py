@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_count
-from .precision import widen
+from .reduction import widen
 
 
 def stft(signal: Tensor, step: int, window: Tensor, onesided: bool = True) -> Tensor:

@@ -92,7 +92,7 @@ ALIGNING = [
 ]
 
 PICTURE = floats(2, 9, 11, 3)
-CROPS = np.float32([[0.12, 0.23, 0.81, 0.94], [-0.21, 0.33, 0.72, 1.27], [0.91, 0.83, 0.14, 0.07]])
+CROPS = np.float32([[0.12, 0.23, 0.81, 0.94], [-0.21, 0.335, 0.72, 1.27], [0.91, 0.83, 0.14, 0.07]])
 CROP = Case(
     OpType.CropAndResize,
     CropAndResize(extrapolation_value=0.5),

@@ -84,6 +84,7 @@ def detection_output(
     b: Builder, p: DetectionOutput, locations: Value, confidences: Value, priors: Value, *first_stage: Value
 ) -> Value:
     check_count("the number of classes", p.class_count)
+    b.freeze(priors)
     inputs = [b.to_layout(x, "NCHW") for x in (locations, confidences, priors, *first_stage[:2])]
     rows = b.call(
         detection.detection_output,
@@ -108,6 +109,7 @@ def detection_post_process(
     _check_detections(p.max_detections * p.max_classes_per_detection)
     if len(p.center_size_encoding) < 4 or not all(p.center_size_encoding[:4]):
         raise ValueError(f"expected 4 nonzero box scales, got {list(p.center_size_encoding[:4])}")
+    b.freeze(anchors)
     return b.call_many(
         detection.detection_post_process,
         encodings,
@@ -150,6 +152,7 @@ def non_max_suppression(
 @lowers(OpType.Proposal)
 def proposal(b: Builder, p: Proposal, scores: Value, deltas: Value, image_info: Value) -> list[Value]:
     _check_detections(p.after_nms_top_n)
+    b.freeze(image_info)
     results = b.call_many(
         detection.proposal,
         b.to_layout(scores, "NCHW"),

@@ -57,6 +57,8 @@ def _pool(
         raise ValueError("its backward form, and only that, takes a gradient as its last input")
     if x.rank != 4:
         raise ValueError(f"expected an image of rank 4, got rank {x.rank}")
+    for item in filter(None, boxes):
+        b.freeze(item)
     maps = [b.to_layout(item, "NCHW") for item in (gradient, x) if item]
     y = b.call(function, *maps, *boxes, size=size, scale=p.spatial_scale, rank=4, **options)
     return b.to_layout(y, x.layout)
@@ -67,6 +69,7 @@ def crop_and_resize(
     b: Builder, p: CropAndResize, x: Value, boxes: Value, images: Value, size: Value
 ) -> Value:
     height, width = b.ints(size)
+    b.freeze(boxes)
     options = {"nearest": p.method == CropAndResizeMethod.NEAREST, "fill": p.extrapolation_value}
     return b.call(regions.crop_and_resize, x, boxes, images, (height, width), rank=4, **options)
 

@@ -9,5 +9,6 @@ from ..values import Value
 
 @lowers(OpType.Stft)
 def stft(b: Builder, p: StftParam, signal: Value, step: Value, window: Value) -> Value:
+    b.freeze(window)
     # Despite its name, the field "abs" asks for one side of the spectrum.
     return b.call(spectrum.stft, signal, b.ints(step)[0], window, p.abs, rank=4)

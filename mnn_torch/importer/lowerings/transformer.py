@@ -55,6 +55,8 @@ def rope(b: Builder, p: RoPEParam, query: Value, key: Value, cos: Value, sin: Va
     check_count("the number of heads", min(p.num_head, p.kv_num_head))
     rotated = (p.rope_cut_head_dim if 0 < p.rope_cut_head_dim < p.head_dim else p.head_dim) // 2 * 2
     check_count("the number of rotated channels", rotated)
+    b.freeze(cos)
+    b.freeze(sin)
     sides = (
         (query, p.num_head, _norm(b, p.q_norm, "q_norm")),
         (key, p.kv_num_head, _norm(b, p.k_norm, "k_norm")),
