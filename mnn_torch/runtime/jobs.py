@@ -1,6 +1,8 @@
 """What an :class:`MNNProcess` is asked to do. Each function imports MNN, so call none of them directly."""
 
+import contextlib
 import ctypes
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -106,20 +108,12 @@ def convert(source: str, target: str, *flags: str, framework: str = "ONNX") -> N
     """Run MNN's converter through its extension module: its Python wrapper would install telemetry."""
     import _tools
 
-    _tools.mnnconvert(
-        [
-            "mnnconvert",
-            "-f",
-            framework,
-            "--modelFile",
-            source,
-            "--MNNModel",
-            target,
-            "--bizCode",
-            "mnn",
-            *flags,
-        ]
-    )
+    source, target = str(Path(source).absolute()), str(Path(target).absolute())
+    files = ["--modelFile", source, "--MNNModel", target]
+    # Large weights pass through a file of a fixed name in the working directory: two converters that share
+    # one silently get zeros or each other's weights. Paths among the flags must be absolute.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        _tools.mnnconvert(["mnnconvert", "-f", framework, *files, "--bizCode", "mnn", *flags])
     ctypes.CDLL(None).fflush(None)
     if not Path(target).exists():
         raise RuntimeError("the converter wrote no model")
