@@ -20,6 +20,12 @@ def rearrange_sizes(graph, x):
     return graph.op(OpType.Fill, None, graph.op(OpType.ScatterNd, None, *spread), graph.const(1.5))
 
 
+def join_at_two_ranks(graph, x):
+    """As the converter's weighted losses do: a (1, 1) size joined to a vector of sizes."""
+    size = graph.op(OpType.Gather, None, shape_of(graph, x), graph.const([[1]]))
+    return graph.op(OpType.Concat, Axis(), size, graph.const([1, 1]))
+
+
 def assigned(indices, updates, shape):
     result = np.zeros(shape, updates.dtype)
     result[tuple(np.moveaxis(indices, -1, 0))] = updates
@@ -45,6 +51,7 @@ GATHERS = [
     Case(OpType.GatherV2, Axis(axis=1), [X, const(2)], label="one", resized=[LARGER]),
     Case(OpType.Gather, Gather(), [const(floats(4, 5)), TOKENS], label="embedding", resized=[TOKENS.T]),
     Case(OpType.Gather, rearrange_sizes, [X], label="sizes", resized=[LARGER], no_gradient=True),
+    variant(OpType.Gather, "joined", join_at_two_ranks, [X], resized=[LARGER]),
     variant(OpType.Gather, "outside", None, [X, [-1, 4, 1, 99]]),
     variant(OpType.Gather, "stored-outside", None, [X, const([7, 1])]),
     variant(OpType.Gather, "negative", None, [X, const([-1, 1])]),

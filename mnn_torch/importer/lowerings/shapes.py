@@ -136,7 +136,15 @@ def transpose(b: Builder, p: object, x: Value, order: Value) -> Value:
 
 @lowers(OpType.Concat)
 def concat(b: Builder, p: Axis | None, first: Value, *rest: Value) -> Value:
-    return b.move(torch.cat, [first, *rest], p.axis if p else 0, probe=probe.concatenation) if rest else first
+    inputs = [first, *(_at_rank_of(b, x, first) for x in rest)]
+    return b.move(torch.cat, inputs, p.axis if p else 0, probe=probe.concatenation) if rest else first
+
+
+def _at_rank_of(b: Builder, x: Value, first: Value) -> Value:
+    """MNN compares only the axes that an input has, so trailing axes of size 1 may be missing."""
+    if x.guard or first.guard or x.rank >= first.rank or x.meta.shape == (0,):
+        return x
+    return _unsqueeze(b, x, list(range(x.rank, first.rank)))
 
 
 @lowers(OpType.Pack)
