@@ -240,6 +240,8 @@ class Trace:
         if not second or any(x in self._results for x in node.all_input_nodes if x is not first):
             return None
         one, result = first.meta["example"], node.meta["example"]
+        if not isinstance(result, Tensor):
+            return None
         if node.target is torch.reshape and isinstance(second[0], int) and second[0] > 0:
             # (1, -1, ...) with the -1 standing for the axis alone only puts a batch axis in front of it.
             if not self._images and -1 in second and result.shape[list(second).index(-1)] == one.shape[0]:
