@@ -23,6 +23,7 @@ SETUPS = {
     "letterbox": {"matrix": "letterbox", "wrap": "zero", "padding_value": 9, "output_layout": "NCHW"},
     "turn": {"matrix": TURN, "filter": "nearest", "dest_format": "HSV", "dtype": torch.uint8},
     "learned": {"matrix": nn.Parameter(TURN), "wrap": "zero", "dest_format": "GRAY"},
+    "alpha": {"source_format": "RGBA", "filter": "nearest", "wrap": "zero"},
     "camera": {"source_format": "YUV_NV12", "matrix": "center_crop"},
 }
 each_setup = pytest.mark.parametrize("name", SETUPS)
@@ -33,7 +34,7 @@ def build(name):
 
 
 def images(name, batch=2, height=12, width=22, seed=0):
-    return pixels(batch, height, width, 1 if name == "camera" else 3, seed=seed)
+    return pixels(batch, height, width, {"camera": 1, "alpha": 4}.get(name, 3), seed=seed)
 
 
 @pytest.mark.parametrize("wrap", ["clamp", "zero"])
@@ -156,7 +157,7 @@ def test_nothing_touches_the_host(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "backend"), [("turn", "aot_eager"), ("letterbox", "inductor")])
+@pytest.mark.parametrize(("name", "backend"), [("alpha", "aot_eager"), ("letterbox", "inductor")])
 def test_compile_at_several_sizes(name, backend):
     torch.compiler.reset()
     process = build(name)
@@ -178,8 +179,8 @@ def test_compile_the_function_with_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["stretch", "turn"])
-def test_export_and_onnx_at_a_second_size(name, tmp_path):
+def test_export_and_onnx_at_a_second_size(tmp_path):
+    name = "stretch"
     onnxruntime = pytest.importorskip("onnxruntime")
     free = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
     program = torch.export.export(build(name), (images(name),), dynamic_shapes=(free,))

@@ -25,8 +25,16 @@ def trials(kind, count=8):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("wrap", ["clamp", "zero"])
-@pytest.mark.parametrize("filter", ["bilinear", "nearest"])
-@pytest.mark.parametrize(("source_format", "dest_format"), [("BGR", "RGB"), ("GRAY", "GRAY")])
+@pytest.mark.parametrize(
+    ("filter", "source_format", "dest_format"),
+    [
+        ("bilinear", "BGR", "RGB"),
+        ("bilinear", "GRAY", "GRAY"),
+        ("nearest", "BGR", "RGB"),
+        ("nearest", "GRAY", "GRAY"),
+        ("nearest", "BGRA", "RGBA"),
+    ],
+)
 def test_sampling_is_identical(kind, wrap, filter, source_format, dest_format):
     options = dict(source_format=source_format, dest_format=dest_format, wrap=wrap, filter=filter, **SCALING)
     for source, size, matrix in trials(kind):

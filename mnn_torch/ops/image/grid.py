@@ -7,7 +7,7 @@ addition. The drift is worth several grey levels on a sharp image, so the walk i
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,17 +29,21 @@ class Grid(NamedTuple):
 
 
 def make_grid(
-    matrix: FixedMatrix | Tensor, source: Size, size: Size, x: Tensor, clip: bool, chroma: bool, smooth: bool
+    matrix: FixedMatrix | Tensor, source: Size, size: Size, x: Tensor, clip: bool, gait: str, smooth: bool
 ) -> Grid:
-    """The grid for the image ``x``, or for its half-size chroma planes. ``clip`` is the wrap "zero"."""
+    """The grid for the image ``x``. ``clip`` is the wrap "zero".
+
+    ``gait`` is how MNN walks: "single" pixels, "quads" for nearest with four channels, or "chroma" for
+    the half-size planes of a camera frame.
+    """
     if isinstance(matrix, Tensor) or smooth:
         m = matrix_tensor(matrix, source, size, x.device)
         m = m.to(torch.promote_types(m.dtype, x.dtype) if smooth else torch.float32)
-        return _trace(m, source, size, clip, chroma, smooth)
+        return _trace(m, source, size, clip, gait, smooth)
     if is_compiling():
         name, values = (matrix, ()) if isinstance(matrix, str) else ("", matrix)
-        return Grid(*_cached_op(name, values, source, size, x.device, clip, chroma))
-    return (cached_grid if is_real(x) else _fixed)(matrix, source, size, x.device, clip, chroma)
+        return Grid(*_cached_op(name, values, source, size, x.device, clip, gait))
+    return (cached_grid if is_real(x) else _fixed)(matrix, source, size, x.device, clip, gait)
 
 
 def is_real(x: Tensor) -> bool:
@@ -57,32 +61,32 @@ def lasting() -> Iterator[None]:
 
 
 def _fixed(
-    matrix: FixedMatrix, source: Size, size: Size, device: torch.device, clip: bool, chroma: bool
+    matrix: FixedMatrix, source: Size, size: Size, device: torch.device, clip: bool, gait: str
 ) -> Grid:
     m = matrix_tensor(matrix, source, size, device)
     if not is_separable(matrix):
-        return _trace(m, source, size, clip, chroma)
+        return _trace(m, source, size, clip, gait)
     # Every row takes the same walk, so trace one that is sure to lie inside the source.
     level = torch.cat([m[:1], torch.eye(3, dtype=m.dtype, device=device)[1:]])
-    u, _, inside = _trace(level, source, (1, size[1]), clip, chroma, cuts=2)
+    u, _, inside = _trace(level, source, (1, size[1]), clip, gait, cuts=2)
     v = torch.arange(size[0], dtype=m.dtype, device=device).view(1, -1, 1) * m[1, 1] + m[1, 2]
     if inside is not None:
         inside = inside & (v >= 0) & (v <= source[0] - 1)
-    return Grid(u, _to_chroma(v) if chroma else v, inside)
+    return Grid(u, _to_chroma(v) if gait == "chroma" else v, inside)
 
 
 @functools.lru_cache(maxsize=32)
 def cached_grid(
-    matrix: FixedMatrix, source: Size, size: Size, device: torch.device, clip: bool, chroma: bool
+    matrix: FixedMatrix, source: Size, size: Size, device: torch.device, clip: bool, gait: str
 ) -> Grid:
     """Made once on the CPU, where it is exact and quick, and then kept on the device."""
     with lasting():
-        u, v, inside = _fixed(matrix, source, size, torch.device("cpu"), clip, chroma)
+        u, v, inside = _fixed(matrix, source, size, torch.device("cpu"), clip, gait)
         return Grid(u.to(device), v.to(device), None if inside is None else inside.to(device))
 
 
 def _trace(
-    m: Tensor, source: Size, size: Size, clip: bool, chroma: bool, smooth: bool = False, cuts: int = _CUTS
+    m: Tensor, source: Size, size: Size, clip: bool, gait: str, smooth: bool = False, cuts: int = _CUTS
 ) -> Grid:
     """The run rule. Until the last step, tensors are (N, rows, runs, pixels of a run)."""
     height, width = size
@@ -94,7 +98,8 @@ def _trace(
     start, end = torch.stack(project(m, left, y)), torch.stack(project(m, left + count, y))
     step = (end - start) / count
 
-    index, inside = torch.arange(length, device=m.device), None
+    index, inside, chroma = torch.arange(length, device=m.device), None, gait == "chroma"
+    kept = count.long()
     if chroma:
         index = index // 2
     if clip:
@@ -113,9 +118,19 @@ def _trace(
     if smooth:
         points = start + index * step
     else:
-        points = (_walk_op if is_compiling() else _walk)(start.detach(), step.detach(), length)
-        if clip or chroma:
-            points = points.gather(-1, index.expand(points.shape))
+        walk = _walk_op if is_compiling() else _walk
+        if gait == "quads":
+            # Four steps at a time; only the pixels after the last whole quad are walked to.
+            bases = walk(start.detach(), 4 * step.detach(), (length + 3) // 4)
+            bases = bases.gather(-1, (index // 4).expand(*bases.shape[:-1], length))
+            points = bases
+            for taken in range(3):
+                points = torch.where(index % 4 > taken, points + step, points)
+            points = torch.where(index < kept // 4 * 4, bases + index % 4 * step, points)
+        else:
+            points = walk(start.detach(), step.detach(), length)
+            if clip or chroma:
+                points = points.gather(-1, index.expand(points.shape))
         if is_tracked(m):
             points = straight_through(points, start + index * step)
     u, v = points.flatten(-2)[..., :width].unbind()
@@ -209,9 +224,9 @@ def _cached_op(
     size: list[int],
     device: torch.device,
     clip: bool,
-    chroma: bool,
+    gait: str,
 ) -> list[Tensor]:
-    grid = cached_grid(name or tuple(values), tuple(source), tuple(size), device, clip, chroma)
+    grid = cached_grid(name or tuple(values), tuple(source), tuple(size), device, clip, gait)
     # Compiled code reuses the memory of its operands.
     return [table.clone(memory_format=torch.contiguous_format) for table in grid if table is not None]
 
@@ -224,7 +239,7 @@ def _(
     size: list[int],
     device: torch.device,
     clip: bool,
-    chroma: bool,
+    gait: str,
 ) -> list[Tensor]:
     shapes = [(1, size[1]), (size[0], 1)] if is_separable(name or tuple(values)) else [size, size]
     tables = [torch.empty(1, *shape, dtype=torch.float32, device=device) for shape in shapes]

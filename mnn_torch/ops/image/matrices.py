@@ -36,7 +36,7 @@ def parse_matrix(matrix: Any) -> FixedMatrix | Tensor:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, int | float | np.number) and -math.inf < value < math.inf
+    return isinstance(value, int | float | np.number) and -math.inf < float(value) < math.inf
 
 
 def is_separable(matrix: FixedMatrix) -> bool:

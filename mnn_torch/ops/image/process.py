@@ -195,16 +195,17 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
         work = torch.promote_types(torch.promote_types(work, x.dtype), dtype)
         work = torch.promote_types(work, matrix.dtype) if isinstance(matrix, Tensor) else work
 
-    def read(image: Tensor, source: Size, bilinear: bool, chroma: bool = False) -> Sequence[Tensor]:
-        grid = make_grid(matrix, source, s.size, x, s.wrap == "zero", chroma, s.smooth)
-        return sample(image, grid, bilinear, 128 if chroma else s.padding_value, s.smooth, work).unbind(1)
+    def read(image: Tensor, source: Size, bilinear: bool, gait: str = "single") -> Sequence[Tensor]:
+        grid = make_grid(matrix, source, s.size, x, s.wrap == "zero", gait, s.smooth)
+        fill = 128 if gait == "chroma" else s.padding_value
+        return sample(image, grid, bilinear, fill, s.smooth, work).unbind(1)
 
     if s.source_format in colour.CAMERA_FORMATS:
         luma, chroma = _split_frame(x, s)
         source = (luma.shape[2], luma.shape[3])
         planes = read(luma, source, bilinear=False)
         if s.dest_format != "GRAY":
-            pair = read(chroma, source, bilinear=False, chroma=True)
+            pair = read(chroma, source, bilinear=False, gait="chroma")
             planes = [*planes, *(pair[::-1] if s.source_format == "YUV_NV21" else pair)]
     elif not isinstance(matrix, Tensor) and upright.applies(x, matrix, s):
         pixels, picks = from_nchw(to_nchw(x, s.layout), "NHWC"), colour.picks(s.source_format, s.dest_format)
@@ -214,8 +215,9 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
         picks = list(range(colour.channels(s.source_format)))
         planes = upright.resample(pixels, matrix, s, picks, _unscaled(len(picks)), work, True).unbind(1)
     else:
-        image = to_nchw(x, s.layout)
-        planes = read(image, (image.shape[2], image.shape[3]), s.filter == "bilinear")
+        image, bilinear = to_nchw(x, s.layout), s.filter == "bilinear"
+        gait = "quads" if colour.channels(s.source_format) == 4 and not bilinear else "single"
+        planes = read(image, (image.shape[2], image.shape[3]), bilinear, gait)
 
     planes = colour.convert(planes, s.source_format, s.dest_format, s.smooth)
     if dtype != torch.uint8:

@@ -83,7 +83,7 @@ def _tables(
 
     cpu = torch.device("cpu")
     with lasting():
-        u, v, inside = cached_grid(name or values, shape[:2], size, cpu, clip, False)
+        u, v, inside = cached_grid(name or values, shape[:2], size, cpu, clip, "single")
         (*columns, a), (*rows, b) = taps(u.flatten(), shape[1]), taps(v.flatten(), shape[0])
         return Tables(
             torch.stack(rows, 1),
