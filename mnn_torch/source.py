@@ -1,13 +1,12 @@
 """The file that a model came from, kept so that the model can be saved when that file is gone."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from .format import read, write
-from .format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op
+from .format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op, Table
 from .importer.values import Origin
 
 
@@ -26,7 +25,7 @@ class Source:
             holder, field = float32_field(op_at(self.net, origin), origin.field)
             if holder is not None:
                 setattr(holder, field, np.empty(0, np.float32))
-        self.net = copy.deepcopy(self.net)
+        _own_arrays(self.net)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -36,6 +35,16 @@ class Source:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, net=read(state["net"]))
+
+
+def _own_arrays(record: Table) -> None:
+    """Replace every array that is a view, here and in nested records, with a copy."""
+    for field, value in vars(record).items():
+        if isinstance(value, np.ndarray) and value.base is not None:
+            setattr(record, field, value.copy())
+        for item in value if isinstance(value, list) else (value,):
+            if isinstance(item, Table):
+                _own_arrays(item)
 
 
 def op_at(net: Net, origin: Origin) -> Op:

@@ -20,9 +20,8 @@ def same_padding(size: int, span: int, stride: int, centred: bool = True) -> tup
     """
     needed = span - 1 - (size - 1) % stride
     if span >= stride:
-        before = needed // 2
-    else:
-        before = _half(needed) if centred else torch.sym_max(needed, 0) // 2
+        return needed // 2, needed - needed // 2
+    before = _half(needed) if centred else torch.sym_max(needed, 0) // 2
     return before, needed - before
 
 

@@ -5,9 +5,8 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from mnn_torch.ops.tracing import exporting_onnx, is_static
+from mnn_torch.ops.tracing import exporting_onnx, is_static, specialised
 
 Mode = Literal["nearest", "nearest_round", "bilinear", "bicubic"]
 Coordinates = Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel", "tf_half_pixel"]
@@ -18,7 +17,7 @@ A pair is (step, offset) outright, whatever the coordinate mode."""
 
 def float32(value: float) -> float:
     """``value`` rounded to 24 bits, in Python arithmetic that ``torch.compile`` folds."""
-    mantissa, exponent = math.frexp(guard_scalar(value if isinstance(value, (int, float)) else float(value)))
+    mantissa, exponent = math.frexp(specialised(value if isinstance(value, (int, float)) else float(value)))
     return math.ldexp(round(mantissa * 2**24), exponent - 24)
 
 

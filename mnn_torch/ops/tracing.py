@@ -3,26 +3,44 @@
 from typing import Any
 
 import torch
-from torch import SymBool, SymInt, Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value, statically_known_true
+
+
+def _symbolic(x: Any) -> bool:
+    """Whether ``x`` may be a symbol. Under ``torch.compile`` symbols pass for plain numbers."""
+    return isinstance(x, (SymInt, SymFloat, SymBool)) or (
+        torch.compiler.is_compiling() and isinstance(x, (int, float, bool))
+    )
+
+
+def _symbols() -> Any:
+    """Torch's reasoning about symbols, imported late because it brings in sympy, which is slow to load."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes
+
+
+def specialised(number: float) -> float:
+    """``number`` as a plain one. A trace then holds for that value alone."""
+    return _symbols().guard_scalar(number) if _symbolic(number) else number
 
 
 def is_static(size: Any) -> bool:
     """Whether ``size`` is a plain number. ``torch.jit.trace`` hands out sizes as tensors."""
-    return has_static_value(size) if isinstance(size, (int, SymInt)) else not isinstance(size, Tensor)
+    return _symbols().has_static_value(size) if _symbolic(size) else not isinstance(size, Tensor)
 
 
 def known(condition: Any) -> bool:
     """Whether ``condition`` holds for every value of the symbolic sizes in it."""
-    if isinstance(condition, (bool, SymBool)):
-        return statically_known_true(condition)
+    if _symbolic(condition):
+        return _symbols().statically_known_true(condition)
     return not isinstance(condition, Tensor) and bool(condition)
 
 
 def holds(condition: Any) -> bool:
     """Whether ``condition`` holds for this call; False when it depends on data that a trace does not have."""
-    return guard_or_false(condition) if isinstance(condition, (bool, SymBool)) else bool(condition)
+    return _symbols().guard_or_false(condition) if _symbolic(condition) else bool(condition)
 
 
 def exporting_onnx() -> bool:

@@ -22,7 +22,7 @@ from ..builder import Builder
 from ..registry import lowers
 from ..values import Stored, Sym, Value
 from ..windows import Ints, Window
-from .matrix import linear
+from .matrix import blank, linear
 
 Table = Convolution2D | Convolution3D
 Common = Convolution2DCommon | Convolution3DCommon
@@ -74,9 +74,9 @@ def convolve(
 
     image, padding = windows.pad_input(b, scale_input(b, p, image), window)
     channels = weights["weight"].values.shape[1] * groups
-    kind: type = nn.Conv2d if len(padding) == 2 else nn.Conv3d
+    kind = nn.Conv2d if len(padding) == 2 else nn.Conv3d
     settings = window.kernel, window.stride, padding, window.dilation, groups, "bias" in weights
-    module = kind(channels, c.output_count, *settings, device="meta")
+    module = blank(kind, channels, c.output_count, *settings)
     shape = windows.probe_convolution(window, padding, channels, c.output_count)
     y = b.layer(module, image, weights=weights, probe=shape)
     return windows.like_input(b, windows.activate(b, c, y), x)

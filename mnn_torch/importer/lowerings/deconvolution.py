@@ -14,6 +14,7 @@ from ..registry import lowers
 from ..values import Scalar, Sym, Value
 from ..windows import Ints, Window
 from .convolution import Common, Table, common_of, given_bias, groups_of, stored_weights
+from .matrix import blank
 
 Margins = list[tuple[Scalar, Scalar]]
 """For each spatial axis, what is cut from the start and the end of the full result."""
@@ -61,9 +62,9 @@ def deconvolve(
     if weight is None:
         weights = stored_weights(b, p, window, groups, image, transposed=True)
         channels = len(weights["weight"].values)
-        kind: type = nn.ConvTranspose2d if len(padding) == 2 else nn.ConvTranspose3d
+        kind = nn.ConvTranspose2d if len(padding) == 2 else nn.ConvTranspose3d
         settings = window.kernel, window.stride, padding, extra, groups, "bias" in weights, window.dilation
-        module = kind(channels, c.output_count, *settings, device="meta")
+        module = blank(kind, channels, c.output_count, *settings)
         y = b.layer(module, image, weights=weights, probe=lambda x: shape(x, channels))
     else:
         weight = b.call(torch.reshape, b.as_weight(weight), [-1, c.output_count // groups, *window.kernel])

@@ -39,6 +39,15 @@ def inner_product(b: Builder, p: InnerProduct, x: Value) -> Value:
     return linear(b, rows, weights | {"bias": Stored("bias", p.bias)} if len(p.bias) else weights)
 
 
+def blank(kind: type[nn.Module], *settings: object) -> nn.Module:
+    """A stock layer on ``meta``, without the random initialisation that is most of the cost of making one."""
+    module = kind.__new__(kind)
+    vars(module)["reset_parameters"] = lambda: None
+    kind.__init__(module, *settings, device="meta")
+    del vars(module)["reset_parameters"]
+    return module
+
+
 def linear(b: Builder, x: Value, weights: dict[str, Stored]) -> Value:
     """An ``nn.Linear`` with this ``weight`` and optional ``bias``."""
     outputs, features = weights["weight"].values.shape
@@ -50,7 +59,7 @@ def linear(b: Builder, x: Value, weights: dict[str, Stored]) -> Value:
             raise ValueError(f"expected a floating-point input, got {x.dtype}")
         return probe.meta([*x.shape[:-1], outputs], x.dtype)
 
-    module = nn.Linear(features, outputs, "bias" in weights, device="meta")
+    module = blank(nn.Linear, features, outputs, "bias" in weights)
     return b.layer(module, x, weights=weights, probe=shape)
 
 

@@ -1,0 +1,67 @@
+"""Networks for the benchmarks, in plain torch with seeded random weights, and their ``.mnn`` files."""
+
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from mnn_torch.runtime import MNNProcess, jobs
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mnn-torch" / "benchmarks"
+
+
+def conv_bn(inputs, outputs, kernel, stride=1, groups=1):
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="linear")
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride=1):
+        super().__init__()
+        self.body = nn.Sequential(
+            conv_bn(inputs, width, 1),
+            nn.ReLU(),
+            conv_bn(width, width, 3, stride),
+            nn.ReLU(),
+            conv_bn(width, 4 * width, 1),
+        )
+        self.shortcut = nn.Identity() if inputs == 4 * width else conv_bn(inputs, 4 * width, 1, stride)
+
+    def forward(self, x):
+        return torch.relu(self.body(x) + self.shortcut(x))
+
+
+def resnet50():
+    """ResNet-50 for (N, 3, 224, 224): 25.5 million weights, 100 MB."""
+    layers, channels = [conv_bn(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for width, blocks, stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
+        for block in range(blocks):
+            layers.append(Bottleneck(channels, width, 1 if block else stride))
+            channels = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+
+
+def thin_resnet(blocks):
+    """Any number of tiny blocks for (N, 8, H, W), so that the ops count and the weights do not."""
+    return nn.Sequential(*(Bottleneck(8, 2) for _ in range(blocks)))
+
+
+def converted(name, build, shape):
+    """The path of ``build()`` as MNN's converter writes it, with the input "x". It is made once."""
+    path = CACHE / f"{name}.mnn"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        torch.manual_seed(0)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            source, target = Path(folder, "model.onnx"), Path(folder, "model.mnn")
+            example = (torch.rand(shape),)
+            torch.onnx.export(build().eval(), example, source, input_names=["x"], dynamo=False)
+            with MNNProcess(timeout=900) as process:
+                process.call(jobs.convert, str(source), str(target))
+            target.replace(path)
+    return path
