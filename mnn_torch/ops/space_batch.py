@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mnn_torch.ops.checks import check_choice, check_count
 from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
-from mnn_torch.ops.tracing import channels_innermost, holds, known
+from mnn_torch.ops.tracing import channels_innermost, holds, is_eager, known
 
 Direction = Literal["space_to_batch", "batch_to_space"]
 Blocks = Sequence[int] | Tensor
@@ -74,6 +74,10 @@ def _to_space(x: Tensor, blocks: Sequence[int], cuts: Pairs, layout: Layout) -> 
     tiles = tiles.permute(
         *[axis for i in range(count) for axis in (count + i, i)], *range(2 * count, tiles.ndim)
     )
+    if (
+        is_eager(x) and x.is_cpu and blocks[-1] == 2
+    ):  # Two copies with long inner loops beat one with short ones.
+        tiles = torch.stack(tiles.unbind(2 * count - 1), 2 * count - 1)
     full = [size * block for size, block in zip(sizes, blocks, strict=True)]
     y = tiles.contiguous().view(*leading, *full, *x.shape[first + count :])
     for axis, (before, after) in enumerate(cuts, first):
