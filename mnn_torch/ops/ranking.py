@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .tracing import holds
+from .tracing import exporting_onnx, holds
 
 
 def arg_extreme(x: Tensor, axis: int, largest: bool = True) -> Tensor:
@@ -54,7 +54,7 @@ def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tens
     """
     x = x.movedim(axis, -1)
     best, positions = x.topk(k, -1, largest)
-    if not holds(k == 0) and not torch.onnx.is_in_onnx_export():  # ONNX's TopK breaks ties this way itself.
+    if not holds(k == 0) and not exporting_onnx():  # ONNX's TopK breaks ties this way itself.
         # Choose again by position among the equals of the last one: far cheaper than sorting everything.
         size, worst = x.shape[-1], best[..., -1:]
         merit = (x > worst if largest else x < worst).int() * 2 + (x == worst).int()

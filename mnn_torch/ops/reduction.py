@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_choice
-from .tracing import holds
+from .tracing import exporting_onnx, holds
 
 Operation = Literal["sum", "asum", "sumsq", "mean", "maximum", "minimum", "prod", "any", "all"]
 
@@ -87,12 +87,16 @@ def cumulative_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool 
 
 
 def cumulative_product(x: Tensor, axis: int) -> Tensor:
+    if exporting_onnx():  # It has no running product, so reduce a triangle of copies.
+        steps = torch.arange(x.shape[axis], device=x.device)
+        copies = torch.where(steps <= steps[:, None], x.movedim(axis, -1).unsqueeze(-2), 1)
+        return copies.prod(-1, dtype=x.dtype).movedim(-1, axis)
     return x.cumprod(axis, dtype=x.dtype)
 
 
 def segment_mean(x: Tensor, segments: Tensor, count: int) -> Tensor:
     """The mean of the rows of ``x`` in each of ``count`` segments. One without rows gives zeros."""
-    wide = widen(x)
+    wide, segments = widen(x), segments.long()
     totals = wide.new_zeros(count, *x.shape[1:]).index_add(0, segments, wide)
     rows = wide.new_zeros(count).index_add(0, segments, wide.new_ones(x.shape[0]))
     return (totals / rows.clamp(min=1).reshape(count, *[1] * (x.ndim - 1))).to(x.dtype)
