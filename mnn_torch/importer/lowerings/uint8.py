@@ -45,6 +45,9 @@ def convolution(b: Builder, p: schema.TfQuantizedConv2D, x: Value) -> Value:
 
 @lowers(OpType.QuantizedAdd)
 def add(b: Builder, p: schema.QuantizedAdd, x: Value, y: Value) -> Value:
+    if x.rank == y.rank:
+        # The converter moves only the first operand's channels.
+        y = codes.from_codes(b, b.to_layout(codes.codes_of(b, y), x.layout), y.dtype)
     total = b.map(torch.add, _real(b, x, p.input1_quantized_param), _real(b, y, p.input2_quantized_param))
     return _to_uint8(b, total, uint8_grid(p.output_quantized_param, p.activation_type))
 

@@ -10,11 +10,11 @@ import torch
 
 from ...format.schema import Pool, PoolType
 from ...ops import elementwise
+from ...ops.pooling import MaxPool
 from ...ops.quantized import kernels, rounding
 from ...ops.quantized.rounding import Grid, Rounding
 from .. import probe, windows
 from ..builder import Builder
-from ..lowerings.pooling import pool as float_pool
 from ..values import Value
 
 BYTES = (torch.int8, torch.uint8)
@@ -64,9 +64,12 @@ def with_zero(grid: Grid, zero: float) -> Grid:
 
 def pool(b: Builder, p: Pool, codes: Value, nearest: bool = False) -> Value:
     """Pooling on codes. An average is rounded down, or to the ``nearest`` code."""
-    image = windows.as_image(b, codes)
-    if p.type == PoolType.MAXPOOL:
-        return windows.like_input(b, float_pool(b, p, image), codes)
-    axes = None if p.is_global else windows.pool_axes(p)
-    shape = windows.probe_pool(axes) if axes else lambda x: probe.meta([*x.shape[:2], 1, 1])
-    return windows.like_input(b, b.layer(kernels.Int8AvgPool(axes, nearest), image, probe=shape), codes)
+    image, axes = windows.as_image(b, codes), None if p.is_global else windows.pool_axes(p)
+    shape = windows.probe_pool(axes) if axes else lambda x, *_: probe.meta([*x.shape[:2], 1, 1])
+    if p.type != PoolType.MAXPOOL:
+        y = b.layer(kernels.Int8AvgPool(axes, nearest), image, probe=shape)
+    elif axes:
+        y = b.layer(MaxPool(axes), image, probe=shape)
+    else:
+        y = b.call(torch.amax, image, [2, 3], True, probe=shape)
+    return windows.like_input(b, y, codes)

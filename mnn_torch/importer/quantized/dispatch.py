@@ -20,12 +20,13 @@ from ..lowerings.resize import coordinates_of
 from ..registry import Lowering
 from ..values import Stored, Value
 from . import casts, codes, layers
-from .plan import BETWEEN_COPIES, MOVES, Plan, annotations, check, data_inputs
+from .plan import MOVES, Plan, annotations, check, data_inputs, has_own_views
 
 Run = Callable[..., list[Value]]
 """The op's ordinary lowering, as a function of its inputs."""
 
 _CONVOLUTIONS = (OpType.Convolution, OpType.ConvolutionDepthwise, OpType.ConvInt8, OpType.DepthwiseConvInt8)
+_POOLS = (OpType.Pooling, OpType.Pooling3D)
 _RESIZES = (OpType.Interp, OpType.Resize)
 _KEEP_CODES = MOVES | {OpType.ReLU6, OpType.Gather, OpType.GatherV2}
 _ALWAYS = (OpType.Softmax, OpType.LayerNorm, OpType.Scale, OpType.PReLU, *_RESIZES)
@@ -61,9 +62,11 @@ class Dispatch:
             return self._on_integers(run, op, inputs)
         if self.plan is None or not inputs or not op.output_indexes or not inputs[0].dtype.is_floating_point:
             return run(*inputs)
-        if op.type in BETWEEN_COPIES:
+        if has_own_views(op):
             inputs = [self._copied(self.plan.input_view(self.b.op_index), inputs[0]), *inputs[1:]]
         int8 = op.type not in MOVES and self._runs_in_int8(op, inputs)
+        if not int8 and isinstance(op.main, schema.BinaryOp) and len(inputs) == 2:
+            inputs = self._broadcast(op, *inputs)
         results = self._in_int8(run, op, inputs) if int8 else run(*inputs)
         for i, tensor in enumerate(op.output_indexes[: len(results)]):
             self._on_grid.pop(tensor, None)
@@ -87,6 +90,17 @@ class Dispatch:
         self._int8.add(view)
         return x
 
+    def _broadcast(self, op: Op, x: Value, y: Value) -> list[Value]:
+        """The operands of a float op. MNN expands the smaller one with a copy, in int8 if it has a grid."""
+        sizes = x.meta.numel(), y.meta.numel()
+        if min(sizes) == 1 or not (x.exact and y.exact) or _becomes_a_loop(op.main, x, y):
+            return [x, y]
+        pairs = zip(op.input_indexes, (x, y), sizes, strict=True)
+        return [
+            self._cast(i, item) if size < max(sizes) and not item.is_static else item
+            for i, item, size in pairs
+        ]
+
     def _runs_in_int8(self, op: Op, inputs: list[Value]) -> bool:
         """See ``_supportQuant`` in ``source/backend/cpu/CPUBackend.cpp``."""
         read = op.input_indexes[: 1 if op.type in _RESIZES else None]
@@ -95,8 +109,8 @@ class Dispatch:
             return False
         if op.type in _CONVOLUTIONS:
             return len(inputs) == 1 and isinstance(p, schema.Convolution2D) and has_codes(p)
-        if op.type == OpType.Pooling:
-            return _alike(sources[0], target)
+        if op.type == OpType.Pooling or (op.type == OpType.Pooling3D and inputs[0].rank < 5):
+            return _alike(sources[0], target) and (op.type == OpType.Pooling or not has_own_views(op))
         if op.type == OpType.ReLU:
             return sources[0] is target and not getattr(p, "slope", 0)
         if op.type == OpType.UnaryOp and isinstance(p, schema.UnaryOp):
@@ -113,9 +127,10 @@ class Dispatch:
         x, *rest = *map(self._cast, op.input_indexes, inputs[:count]), *inputs[count:]
         if op.type in _CONVOLUTIONS:
             return [self._convolve(p, x, source, target)]
-        if op.type == OpType.Pooling and getattr(p, "type", None) == PoolType.AVEPOOL:
+        if op.type in _POOLS and getattr(p, "type", None) == PoolType.AVEPOOL:
+            p = p if op.type == OpType.Pooling else schema.Pool(type=p.type, is_global=True)
             return [codes.dequantize(b, codes.pool(b, p, codes.quantize(b, x, source, "even")), target)]
-        if op.type in (OpType.Pooling, OpType.ReLU):
+        if op.type in (*_POOLS, OpType.ReLU):
             return run(x, *rest)
         if op.type in _RESIZES:
             return [_resize(b, run, x, rest, source, target)]
@@ -203,7 +218,8 @@ def _resize(b: Builder, run: Run, x: Value, rest: list[Value], source: Grid, tar
         mode = coordinates_of(p, by_scales) if isinstance(p, schema.Interp) else "asymmetric"
         y = b.call(kernels.bilinear, steps, b.sizes(y)[2:], scales, mode, probe=_probe_resize)
     if kind in (2, 3):
-        y = codes.quantize(b, y, replace(codes.with_zero(target, 0), scale=1.0))
+        limits = Grid(zero=target.zero) if kind == 2 else replace(target, scale=1.0)
+        y = codes.quantize(b, y, codes.with_zero(limits, 0))
     return codes.dequantize(b, y, Grid(target.scale, 0 if kind in (2, 3) else target.zero - source.zero))
 
 

@@ -87,9 +87,11 @@ def own_grids(p: Table) -> tuple[Grid, Grid]:
     if isinstance(p, TfQuantizedConv2D):
         return uint8_grid(p.input_quantized_param), uint8_grid(p.output_quantized_param, p.activation_type)
     fixed, quan = p.symmetric_quan or QuantizedFloatParam(), p.quan_parameter
-    scales = (quan.scale_in, quan.scale_out) if quan and form_of(p) == "float_bias" else (1.0, 1.0)
-    source = Grid(scales[0], fixed.zero_point)
-    return check(source), check(Grid(scales[1], fixed.output_zero_point, fixed.clamp_min, fixed.clamp_max))
+    if quan and form_of(p) == "float_bias":  # MNN ignores the clamps of this form.
+        target = Grid(quan.scale_out, fixed.output_zero_point, -127, 127)
+        return check(Grid(quan.scale_in, fixed.zero_point)), check(target)
+    target = Grid(1.0, fixed.output_zero_point, fixed.clamp_min, fixed.clamp_max)
+    return Grid(1.0, fixed.zero_point), check(target)
 
 
 def common_of(p: Table) -> Convolution2DCommon:

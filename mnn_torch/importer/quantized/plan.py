@@ -22,9 +22,7 @@ MOVES = _JOINS | _types(
     Permute QuantizedReshape Reshape Reverse ReverseSequence Slice SliceTf SpaceToBatchND SpaceToDepth
     Squeeze StridedSlice Tile Transpose Unpack Unsqueeze"""
 )
-BETWEEN_COPIES = _types("Reduction InnerProduct")
-"""Float ops that read and write through views of their own."""
-_SPREADS = _types("ReLU ReLU6 Pooling Interp Resize CropAndResize ROIPooling")
+_SPREADS = _types("ReLU ReLU6 Pooling Pooling3D Interp Resize CropAndResize ROIPooling")
 _READS_NO_DATA = _types("Shape Size Rank PriorBox ZerosLike")
 
 Links = dict[int, dict[int, None]]
@@ -35,6 +33,15 @@ def data_inputs(op: Op) -> list[int]:
     if op.type in _JOINS:
         return list(range(len(op.input_indexes)))
     return [0, 2] if op.type == OpType.Padding and len(op.input_indexes) > 2 else [0]
+
+
+def has_own_views(op: Op) -> bool:
+    """Whether ``op`` is a float op that reads and writes through temporary views."""
+    if op.type == OpType.Reduction:
+        return len(getattr(op.main, "dim", ())) != 1
+    if op.type == OpType.Pooling3D:
+        return not getattr(op.main, "is_global", False)
+    return op.type == OpType.InnerProduct
 
 
 def annotations(described: Iterable[TensorDescribe]) -> dict[int, Grid]:
@@ -75,7 +82,7 @@ class Plan:
 
     @staticmethod
     def input_view(index: int) -> int:
-        """The temporary through which the op at ``index`` reads, if it is :data:`BETWEEN_COPIES`."""
+        """The temporary through which the op at ``index`` reads, if it has views of its own."""
         return -1 - 2 * index
 
     def _add(self, index: int, op: Op) -> None:
@@ -86,7 +93,7 @@ class Plan:
             self._views.update((new, [old]) for old, new in zip(inputs, outputs, strict=False))
         elif op.type in MOVES:
             self._views.update((tensor, [inputs[i] for i in data_inputs(op)]) for tensor in outputs)
-        elif op.type in BETWEEN_COPIES:
+        elif has_own_views(op):
             view = self.input_view(index)
             self._views.update({view: [inputs[0]], outputs[0]: [view - 1]})
             self._copy(view)
