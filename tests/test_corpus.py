@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import mnn_torch
-from tests import corpus
+from mnn_torch.format import open_model
+from tests import corpus, oracle
 from tests.checks import assert_matches
 
 
@@ -14,11 +15,29 @@ def run(model, arrays):
         return model.run({spec.name: torch.tensor(arrays[spec.name]) for spec in model.input_specs})
 
 
-@corpus.each_model("basic", "advanced")
+READS_STALE_MEMORY = "wechat-qr-superres-caffe"
+
+
+@corpus.each_model("basic", "advanced", where=lambda entry: entry["name"] != READS_STALE_MEMORY)
 def test_float_model_matches_mnn(name):
     actual, expected = run(mnn_torch.load(corpus.path(name)), corpus.inputs(name)), corpus.mnn_outputs(name)
     assert list(actual) == list(expected)
     assert_matches(actual, expected, corpus.MANIFEST[name]["tolerance"])
+
+
+@corpus.each_model(where=lambda entry: entry["name"] == READS_STALE_MEMORY)
+def test_model_that_reads_past_a_tensor_matches_mnn_up_to_there(name):
+    """Its last op adds a 447 x 447 image to a 448 x 448 one. MNN disagrees with itself on the rest."""
+    with pytest.warns(UserWarning, match="memory order"):
+        (actual,) = run(mnn_torch.load(corpus.path(name)), corpus.inputs(name)).values()
+    ((key, expected),) = corpus.mnn_outputs(name).items()
+    defined, tolerance = 447 * 447, corpus.MANIFEST[name]["tolerance"]
+    assert actual.shape == expected.shape
+    assert_matches(actual.flatten()[:defined], expected.ravel()[:defined], tolerance)
+    net = open_model(corpus.path(name)).net
+    operands = [net.tensor_name[index] for index in net.oplists[-1].input_indexes]
+    again = oracle.run(corpus.path(name), corpus.inputs(name), [*operands, key])[key]
+    assert np.abs(again - expected).ravel()[defined:].max() > 100 * tolerance
 
 
 @corpus.each_model("int8")

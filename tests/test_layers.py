@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mnn_torch
-from mnn_torch.format.schema import Convolution2D, OpType, PadMode, PoolType
+from mnn_torch.format.schema import Convolution2D, Eltwise, EltwiseType, OpType, PadMode, PoolType
 from tests import oracle
 from tests.cases import convolution, pooling
 from tests.cases.case import Case, floats
@@ -107,6 +107,15 @@ def test_missing_weights_take_their_shape_from_the_input(op):
 def test_bad_fields_are_refused_at_import(op, p, message):
     with pytest.raises(mnn_torch.MNNError, match=message):
         Case(op, p, [IMAGE]).model()
+
+
+def test_a_sum_that_lost_its_crop_pairs_pixels_as_mnn_does():
+    case = Case(
+        OpType.Eltwise, Eltwise(type=EltwiseType.SUM), [floats(2, 3, 4, 5), floats(2, 3, 5, 6)], "NC4HW4"
+    )
+    with pytest.warns(UserWarning, match="memory order"):
+        model = case.model()
+    assert_matches(model(*case.inputs()), case.expected(), 1e-6)
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ from ..format.schema import (
     AvgPoolCountType,
     Convolution2DCommon,
     Convolution3DCommon,
-    OpType,
     PadMode,
     Pool,
     Pool3D,
@@ -81,10 +80,7 @@ def pad_input(b: Builder, x: Value, window: Window, value: float | None = None) 
     elif window.mode == PadMode.SAME:
         spans = window.spans
         if not all(s == 1 or (s, span) == (2, 1) for s, span in zip(window.stride, spans, strict=True)):
-            centred = b.op.type != OpType.ConvolutionDepthwise  # Negative padding crashes that kernel.
-            return b.call(
-                ops.pad_same, x, spans, window.stride, value or 0.0, centred, probe=_probe_same
-            ), zeros
+            return b.call(ops.pad_same, x, spans, window.stride, value or 0.0, probe=_probe_same), zeros
         before, after = tuple((span - 1) // 2 for span in spans), tuple(span // 2 for span in spans)
     if before == after and min(before) >= 0 and (value is None or before == zeros):
         return x, before

@@ -9,25 +9,21 @@ from torch import Tensor
 from mnn_torch.ops.tracing import known
 
 
-def same_padding(size: int, span: int, stride: int, centred: bool = True) -> tuple[int, int]:
+def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
     """The (before, after) that give ``ceil(size / stride)`` windows of ``span`` elements.
 
-    Where the stride exceeds the span these can be negative: MNN's convolution keeps the windows
-    ``centred``, while TensorFlow starts them at the first element. See ``source/core/ConvolutionCommon.cpp``.
+    Where the stride exceeds the span these can be negative: MNN centres the windows, while TensorFlow
+    starts them at the first element. See ``source/core/ConvolutionCommon.cpp``.
 
     >>> same_padding(8, 3, 2), same_padding(8, 1, 4)
     ((0, 1), (-1, -2))
     """
     needed = span - 1 - (size - 1) % stride
-    if span >= stride:
-        return needed // 2, needed - needed // 2
-    before = _half(needed) if centred else torch.sym_max(needed, 0) // 2
+    before = needed // 2 if span >= stride else _half(needed)
     return before, needed - before
 
 
-def pad_same(
-    x: Tensor, spans: Sequence[int], strides: Sequence[int], value: float = 0.0, centred: bool = True
-) -> Tensor:
+def pad_same(x: Tensor, spans: Sequence[int], strides: Sequence[int], value: float = 0.0) -> Tensor:
     """Pad the last axes of ``x`` by :func:`same_padding`.
 
     >>> pad_same(torch.ones(1, 4), [3], [2]).tolist()
@@ -35,7 +31,7 @@ def pad_same(
     """
     amounts: list[int] = []
     for axis in range(-1, -1 - len(spans), -1):
-        amounts += same_padding(x.shape[axis], spans[axis], strides[axis], centred)
+        amounts += same_padding(x.shape[axis], spans[axis], strides[axis])
     return x if all(known(amount == 0) for amount in amounts) else F.pad(x, amounts, value=value)
 
 

@@ -83,3 +83,15 @@ def to_integer(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def to_float(x: Tensor, like: Tensor) -> Tensor:
     return x.to(like.dtype)
+
+
+def reflow(x: Tensor, shape: list[int]) -> Tensor:
+    """The pixels of (N, C, H, W), in order, as a ``shape`` with the same channels. Zeros follow the last.
+
+    >>> reflow(torch.tensor([[[[1, 2], [3, 4]]]]), [1, 1, 2, 3]).tolist()
+    [[[[1, 2, 3], [4, 0, 0]]]]
+    """
+    batch, channels, height, width = shape
+    pixels = x.transpose(0, 1).flatten(1)
+    pixels = F.pad(pixels, [0, batch * height * width - pixels.shape[1]])
+    return pixels.reshape(channels, batch, height, width).transpose(0, 1)

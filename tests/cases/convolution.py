@@ -196,7 +196,7 @@ CASES = [
         "same-sparse",
         SPARSE,
         IMAGE,
-        reference=stored(F.conv2d, SPARSE, (6, 1, 1, 2), stride=(4, 5), groups=6),
+        reference=lambda x: row(CONV, "", SPARSE, x).expected(),
     ),
     row(
         DECONV_DEPTHWISE,

@@ -2,12 +2,14 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from ...format.errors import printable
 from ...format.schema import (
     ELU,
     BinaryOp,
@@ -25,9 +27,10 @@ from ...format.schema import BinaryOpOperation as Binary
 from ...format.schema import UnaryOpOperation as Unary
 from ...ops import elementwise as ops
 from ...ops import sizes
+from .. import probe
 from ..builder import Builder
 from ..registry import lowers
-from ..specs import dtype_of
+from ..specs import dtype_of, input_specs
 from ..values import Value
 
 # An operation on tensors and, where size arithmetic uses it, on Python numbers.
@@ -137,7 +140,29 @@ def eltwise(b: Builder, p: Eltwise, first: Value, second: Value, *rest: Value) -
         inputs = [x if k == 1 else b.map(torch.mul, x, k) for x, k in zip(inputs, p.coeff, strict=True)]
     if p.type not in _ELTWISE:
         raise ValueError(f"unknown operation {p.type.name}")
+    inputs[1:] = [_as_mnn_reads(b, x, first) for x in inputs[1:]]
     return functools.reduce(functools.partial(binary, b, _ELTWISE[p.type]), inputs)
+
+
+def _as_mnn_reads(b: Builder, x: Value, first: Value) -> Value:
+    """An Eltwise operand. MNN checks no shapes there, and files that lost a Crop on conversion rely on it."""
+    shape, wanted = x.meta.shape, first.meta.shape
+    if (
+        shape == wanted
+        or not (x.exact and first.exact and len(shape) == len(wanted) == 4)
+        or all(m == n or 1 in (m, n) for m, n in zip(shape, wanted, strict=True))
+        # Past one block of channels the result depends on the CPU's pack width.
+        or not (x.layout == first.layout == "NC4HW4" and shape[1] == wanted[1] <= 4)
+        # With free input sizes, the fault may lie in the probe's.
+        or any(-1 in spec.shape for spec in input_specs(b.context.net))
+    ):
+        return x
+    warnings.warn(
+        f"layer '{printable(b.op.name)}' combines shapes {list(wanted)} and {list(shape)}. As in MNN, their "
+        "pixels are paired in memory order; where MNN reads past the end of one, the import reads zeros.",
+        stacklevel=1,
+    )
+    return b.call(ops.reflow, x, b.sizes(first), probe=lambda x, sizes: probe.meta(sizes, x.dtype))
 
 
 def unary(b: Builder, operation: Unary, x: Value) -> Value:
