@@ -19,6 +19,7 @@ from ..format.schema import (
     Op,
     OpType,
     Region,
+    RegionCommand,
     TensorDescribe,
     Usage,
 )
@@ -109,11 +110,22 @@ def _explicit_loop(op: Op, p: LoopParam, described: dict[int, TensorDescribe], w
     """Loops write parts of tensors that earlier loops began, and some write to their own inputs."""
     if len(p.input_indexes) != len(op.input_indexes) or len(p.output_indexes) != len(op.output_indexes):
         return op
-    inputs = list(zip(p.input_indexes, op.input_indexes, strict=True))
-    outputs = list(zip(p.output_indexes, op.output_indexes, strict=True))
+    # A tensor that is both an input and an output is one buffer, under whichever slot it has last.
+    pairs = list(
+        zip((*p.input_indexes, *p.output_indexes), (*op.input_indexes, *op.output_indexes), strict=True)
+    )
+    slots = {tensor: slot for slot, tensor in pairs}
+    merged = {slot: slots[tensor] for slot, tensor in pairs if tensor in op.output_indexes}
+
+    def renumber(commands: list[RegionCommand]) -> list[RegionCommand]:
+        return [replace(c, indexes=tuple(merged.get(slot, slot) for slot in c.indexes)) for c in commands]
+
+    p = replace(p, commands=renumber(p.commands), init_command=renumber(p.init_command))
+    pairs = [(merged.get(slot, slot), tensor) for slot, tensor in pairs]
+    inputs, outputs = pairs[: len(op.input_indexes)], pairs[len(op.input_indexes) :]
     targets = {command.indexes[0] for command in (*p.init_command, *p.commands) if command.indexes}
-    continued = [(slot, tensor) for slot, tensor in outputs if tensor in written]
-    outputs += [(slot, tensor) for slot, tensor in inputs if slot in targets and slot not in p.output_indexes]
+    continued = [pair for pair in outputs if pair[1] in written and pair not in inputs]
+    outputs += [pair for pair in inputs if pair[0] in targets and pair not in outputs]
     inputs += continued
     own = dict(zip(op.output_indexes, p.extra_tensor_infos, strict=False))
     table = replace(

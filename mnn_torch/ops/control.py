@@ -105,26 +105,35 @@ class While(nn.Module):
             go, carried, row = self._step(index, unpack(state), fixed)
             return pack([go])[0] > 0, pack(carried), pack(row)
 
-        def body(step: Tensor, go: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-            go, state, _ = advance(step, state)
-            return step + 1, go, *state
+        def repeat(stacks: Sequence[Tensor]) -> tuple[Tensor, Any, Any]:
+            def body(step: Tensor, go: Tensor, state: Any, stacks: Any) -> tuple[Any, ...]:
+                go, state, row = advance(step, state)
+                stacks = [x.index_put((step[None],), y[None]) for x, y in zip(stacks, row, strict=False)]
+                return step + 1, go, state, tuple(stacks)
+
+            start, end, running = pack([0, limit, go])
+            first = start, running > 0, state, tie_gradients(stacks, sources)
+            done, _, final, stacks = while_loop(lambda step, go, *_: (step < end) & go, body, first)
+            return done, final, stacks
 
         sources = [*self.parameters(), *[x for x in (*carried, *fixed) if isinstance(x, Tensor)]]
         state = tie_gradients(pack(carried), sources)
+        if not self.scanned:
+            return tuple(unpack(repeat(())[1]))
         count = limit
-        if self.stops or not self.scanned or isinstance(limit, Tensor) or not tracing.holds(go > 0):
-            start, end, running = pack([0, limit, go])
-            done, _, *final = while_loop(
-                lambda step, go, *_: (step < end) & go, body, (start, running > 0, *state)
-            )
-            if not self.scanned:
-                return tuple(unpack(final))
-            # Rows cannot be collected before their number is known, so the loop runs a second time.
-            count = done.item()
+        if self.stops or not (_is_decided(limit) and _is_decided(go) and limit > 0 and go > 0):
+            # Rows cannot be collected before their number is known, so the loop runs twice.
+            count = repeat(())[0].item()
+            torch._check(count >= 0)
+        if torch.compiler.is_exporting():
+            # An exported scan cannot read its step as a number.
+            row = pack(self._step(0, carried, fixed)[2])
+            _, final, stacks = repeat([x.new_zeros((count, *x.shape)) for x in row])
+        else:
             torch._check(count > 0)
-        steps = torch.arange(count, device=like.device)
-        final, rows = scan(lambda state, step: advance(step, state)[1:], state, steps)
-        return *unpack(final), *rows
+            steps = torch.arange(count, device=like.device)
+            final, stacks = scan(lambda state, step: advance(step, state)[1:], state, steps)
+        return *unpack(final), *stacks
 
 
 def tie_gradients(state: Sequence[Tensor], sources: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -60,7 +60,7 @@ def run_cell(
 def onnx_layer(
     cell: Cell, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, *state: Tensor
 ) -> tuple[Tensor, ...]:
-    """ONNX's LSTM or RNN with its two biases added: (T, N, I) to (T, D, N, H) and the last states (D, N, H)."""
+    """ONNX's LSTM or RNN, its two biases added: (T, N, I) to (T, D, N, H) and the last states (D, N, H)."""
     gates, states = ("iofc", 2) if cell == "lstm" else ("c", 1)
     bias = bias.reshape(-1)[: r.shape[0] * r.shape[1]].reshape(r.shape[:2])
     results = []
@@ -82,7 +82,7 @@ def onnx_gru(cell: Cell, x: Tensor, weights: Sequence[Tensor], state: Tensor | N
 
 
 def tensorflow_gru(x: Tensor, weights: Sequence[Tensor], reverse: bool, keep_all: bool) -> Tensor:
-    """One direction of the first GRU: (N, T, I) to (N, T, H) in the order of the steps taken, or to (N, H)."""
+    """One direction of the first GRU: (N, T, I) to (N, T, H) in the order taken, or to (N, H)."""
     x = x.transpose(0, 1)
     y, last = run_cell(
         "gru_reset_first", "rzc", x.flip(0) if reverse else x, (*_split_gru(*weights), None), [None]
@@ -99,7 +99,10 @@ def caffe_lstm(x: Tensor, w: Tensor, r: Tensor | None, bias: Tensor | None, size
         bias = own_bias[: 4 * size] if bias is None else bias
     bias = None if bias is None else bias.reshape(-1, 4 * size).sum(0)
     weights = w.reshape(4 * size, features), r.reshape(4 * size, size), bias, None
-    steps = x.reshape(-1)[: x.shape[0] * x.shape[1] * features].reshape(x.shape[0], x.shape[1], features)
+    # MNN reads the first N * T rows, whatever the third size is.
+    steps = (
+        x[:, :, 0] if x.shape[2] == 1 else x.flatten(0, 2)[: x.shape[0] * x.shape[1]].view(*x.shape[:2], -1)
+    )
     return (
         run_cell("lstm", gates, steps.transpose(0, 1), weights, [None, None])[0].transpose(0, 1).unsqueeze(2)
     )
@@ -206,7 +209,7 @@ def _reorder(x: Tensor, order: list[int], axis: int) -> Tensor:
 
 
 def _split_gru(gate: Tensor, gate_bias: Tensor, candidate: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    """Input weights, recurrent weights and input bias, from matrices that multiply the input and state joined."""
+    """Input weights, recurrent weights and input bias, from matrices for the input and state joined."""
     size = candidate.shape[-1]
     joined = torch.cat([gate.reshape(-1, 2 * size), candidate.reshape(-1, size)], 1).t()
     return joined[:, :-size], joined[:, -size:], torch.cat([gate_bias.reshape(-1), bias.reshape(-1)])

@@ -12,8 +12,8 @@ from ..builder import Builder
 from ..registry import lowers
 from ..values import Sym, Value
 from .branches import merge
-from .raster import strided_loop
 from .recurrent_loops import fuse_recurrent
+from .strided_loops import strided_loop
 from .tensor_arrays import Array
 
 Step = Callable[["subgraphs.Scope", Value, list[Value]], list[Value]]

@@ -1,35 +1,29 @@
-"""Raster and the While of strided commands, which do all the data movement in static models."""
+"""Raster, which does all the data movement in static models."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import nn
 
 from ...format.schema import (
-    BinaryOp,
-    BinaryOpOperation,
-    Blob,
     DataFormat,
     Extra,
-    LoopParam,
-    MatMul,
     OpType,
-    RegionCommand,
-    UnaryOp,
 )
 from ...ops import strided
-from ...ops import strided_loop as loop
 from ...ops.strided import Window
-from .. import limits, probe, subgraphs
+from .. import limits, probe
 from ..builder import Builder
 from ..registry import lowers
-from ..specs import dtype_of, layout_of
+from ..specs import layout_of
 from ..values import Value
-from .elementwise import binary, unary
 
 _TYPES = {(0, 8): torch.int8, (0, 32): torch.int32, (1, 8): torch.uint8, (2, 32): torch.float32}
 """By Halide's type code and number of bits."""
+_MERGED_AXES = 3
+_Region = tuple[Value, Window, Window]
+"""A tensor, the window that is read from it, and the window that this is written to."""
 
 
 @lowers(OpType.Raster)
@@ -39,7 +33,7 @@ def raster(b: Builder, p: Extra | None, *inputs: Value) -> Value:
     numbers, first = lists.get("region", ()), inputs[0] if inputs else b.anchor
     if "shape" not in settings or len(numbers) != 11 * len(inputs):
         raise ValueError(f"it needs a shape, and a region for each of its {len(inputs)} inputs")
-    shape = _checked_shape(lists.get("shape", ()))
+    shape = checked_shape(lists.get("shape", ()))
     code, bits = next(key for key, dtype in _TYPES.items() if dtype == first.dtype)
     dtype = _TYPES.get((settings.get("code", code), settings.get("bits", bits)))
     if dtype is None or any(x.dtype != dtype for x in inputs):
@@ -48,45 +42,56 @@ def raster(b: Builder, p: Extra | None, *inputs: Value) -> Value:
 
     count, regions = math.prod(shape), []
     for i, x in enumerate(inputs):
-        source, *source_strides = numbers[11 * i : 11 * i + 4]
-        target, *target_strides = numbers[11 * i + 4 : 11 * i + 8]
-        sizes = numbers[11 * i + 8 : 11 * i + 11]
-        if min(sizes) < 1 or not x.meta.numel():
-            continue
-        piece = b.call(strided.read, x, (source, sizes, tuple(source_strides)), probe=_probe_read)
-        # Elements that land on one place are added up.
-        if summed := [axis for axis in range(3) if sizes[axis] > 1 and not target_strides[axis]]:
-            piece = b.call(
-                torch.sum, piece, summed, keepdim=True, dtype=None if dtype.is_floating_point else dtype
-            )
-        window = (
-            target,
-            tuple(1 if axis in summed else sizes[axis] for axis in range(3)),
-            tuple(target_strides),
-        )
-        _check_inside(Window(*window), count)
-        regions.append((piece, window))
-    return _assemble(b, regions, shape, dtype).tagged(layout)
+        row = tuple(numbers[11 * i : 11 * i + 11])
+        source, target = Window(row[0], row[8:], row[1:4]), Window(row[4], row[8:], row[5:8])
+        # For a reversed slice, MNN adds regions that lie wholly past the end of the output.
+        if min(target.sizes) > 0 and x.meta.numel() and strided.bounds(target)[0] < count:
+            check_inside(target, count)
+            regions.append((x, source, target))
+    for _ in range(_MERGED_AXES):
+        regions = _merge_runs(regions)
+    return _assemble(b, [_piece(b, *region) for region in regions], shape, dtype).tagged(layout)
 
 
-def strided_loop(b: Builder, p: LoopParam, inputs: Sequence[Value]) -> list[Value]:
-    """An output that is also an input starts from that input, and any other from zeros."""
-    if len(p.input_indexes) != len(inputs) or len(p.extra_tensor_infos) != len(p.output_indexes):
-        raise ValueError("its table must list each input, and describe each output")
-    values = dict(zip(p.input_indexes, inputs, strict=True))
-    for slot, description in zip(p.output_indexes, p.extra_tensor_infos, strict=True):
-        values[slot] = values.get(slot) or _zeros(b, description.blob)
-    for command in p.init_command:
-        slot = command.indexes[0] if command.indexes else -1
-        if command.op is None and slot in values:
-            values[slot] = b.map(torch.zeros_like, values[slot]) if slot in p.input_indexes else values[slot]
+def _merge_runs(regions: list[_Region]) -> list[_Region]:
+    """Regions that differ only by evenly spaced offsets, as one region with a further axis."""
+    runs: list[list[_Region]] = []
+    for region in regions:
+        run = runs[-1] if runs else []
+        alike = run and region[0] is run[0][0] and all(region[k][1:] == run[0][k][1:] for k in (1, 2))  # type: ignore[index]
+        if alike and (len(run) == 1 or _spacing(run[-1], region) == _spacing(*run[:2])):
+            run.append(region)
         else:
-            values |= _run(b, p, [command], 1, values, [slot], preset=True)
-    values |= _run(b, p, p.commands, max(p.loop_number, 0), values, p.output_indexes)
-    return [values[slot] for slot in p.output_indexes]
+            runs.append([region])
+    merged = []
+    for first, *rest in runs:
+        source, target = (
+            Window(window.offset, (1 + len(rest), *window.sizes), (step, *window.strides))
+            for window, step in zip(first[1:], _spacing(first, [*rest, first][0]), strict=True)
+        )
+        merged.append((first[0], source, target) if rest else first)
+    return merged
 
 
-def _assemble(b: Builder, regions: list, shape: Sequence[int], dtype: torch.dtype) -> Value:
+def _spacing(first: _Region, second: _Region) -> tuple[int, int]:
+    return second[1].offset - first[1].offset, second[2].offset - first[2].offset
+
+
+def _piece(b: Builder, x: Value, source: Window, target: Window) -> tuple[Value, Any]:
+    """What a region reads, and where that goes. Windows enter the graph as plain tuples."""
+    piece = b.call(strided.read, x, tuple(source), probe=_probe_read)
+    # Elements of one region that land on one place are added up.
+    sizes = list(target.sizes)
+    if summed := [axis for axis in (-3, -2, -1) if sizes[axis] > 1 and not target.strides[axis]]:
+        piece = b.call(
+            torch.sum, piece, summed, keepdim=True, dtype=None if x.dtype.is_floating_point else x.dtype
+        )
+    return piece, (target.offset, tuple(piece.meta.shape), target.strides)
+
+
+def _assemble(
+    b: Builder, regions: list[tuple[Value, Any]], shape: Sequence[int], dtype: torch.dtype
+) -> Value:
     if not regions:
         return b.call(strided.zeros, b.anchor, shape, dtype)
     count, ordered = math.prod(shape), sorted(regions, key=lambda region: strided.bounds(region[1]))
@@ -107,113 +112,18 @@ def _assemble(b: Builder, regions: list, shape: Sequence[int], dtype: torch.dtyp
     return b.call(torch.reshape, y, shape)
 
 
-def _run(
-    b: Builder,
-    p: LoopParam,
-    commands: Sequence[RegionCommand],
-    count: int,
-    values: dict[int, Value],
-    results: Sequence[int],
-    preset: bool = False,
-) -> dict[int, Value]:
-    slots, translated, functions = list(values), [], []
-    for command in commands:
-        if preset:
-            command = RegionCommand(
-                op=command.op, size=command.size, indexes=command.indexes, view=command.view
-            )
-        function = loop.Copy() if preset else _function(b, command, values)
-        # A lone copy names the tensors of its steps by their place among the op's inputs.
-        lone = len(commands) == 1 and isinstance(function, loop.Copy) and command.fuse < 0
-        lookups = [p.input_indexes[i] if lone and i >= 0 else i for i in command.iter_indexes]
-        if not {*command.indexes, *(i for i in lookups if i >= 0)} <= values.keys():
-            raise ValueError("a command uses a tensor that is neither an input nor an output")
-        if min(command.size, default=1) < 1:
-            continue
-        lookups = [slots.index(i) if i >= 0 else -1 for i in lookups] or [-1] * len(command.indexes)
-        buffers, steps = map(slots.index, command.indexes), command.steps or [0] * len(command.indexes)
-        target, *sources = map(loop.Operand, buffers, _windows(command, function), steps, lookups)
-        for x in (target, *sources) if count else ():
-            _check_operand(x, count, [values[slot] for slot in slots])
-        fuse = BinaryOpOperation(command.fuse).name if command.fuse >= 0 else ""
-        if fuse not in ("", "ADD", "SUB", "MUL") or len(sources) + 1 != len(command.indexes):
-            raise ValueError("a command lacks a step, or combines results in a way that MNN does not")
-        translated.append(loop.Command(target, tuple(sources), fuse))
-        functions.append(function)
-    if any(count * loop.elements(command) > limits.MAX_ELEMENTS for command in translated):
-        raise ValueError(f"a command is past the limit of {limits.MAX_ELEMENTS:,} elements")
-    kept = [slots.index(slot) for slot in results]
-    module = loop.StridedLoop(translated, functions, count, kept)
-    outputs = b.layer(
-        module, *values.values(), probe=lambda *tensors: [probe.meta_like(tensors[i]) for i in kept]
-    )
-    return {slot: x.tagged(values[slot].layout) for slot, x in zip(results, outputs, strict=True)}
-
-
-def _function(b: Builder, command: RegionCommand, values: dict[int, Value]) -> nn.Module:
-    kind, table = (command.op.type, command.op.main) if command.op else (None, None)
-    sources = [values[slot] for slot in command.indexes[1:] if slot in values]
-    if kind == OpType.MatMul and isinstance(table, MatMul) and len(sources) in (2, 3):
-        return loop.MatMul()
-    if kind == OpType.UnaryOp and table is None and len(sources) == 1:
-        return loop.Copy()
-    scope = subgraphs.Scope(b)
-    operands = [scope.argument(Value(probe.meta([1], x.dtype), "NCHW"), False) for x in sources]
-    if kind == OpType.UnaryOp and isinstance(table, UnaryOp) and len(sources) == 1:
-        return scope.finish([unary(scope.b, table.op_type, *operands)])
-    if kind == OpType.BinaryOp and isinstance(table, BinaryOp) and len(sources) == 2:
-        return scope.finish([binary(scope.b, table.op_type, *operands)])
-    raise ValueError("a command must be a UnaryOp, a BinaryOp or a MatMul with its operands")
-
-
-def _windows(command: RegionCommand, function: nn.Module) -> list[Window]:
-    views = command.view
-    if len(command.size) != 3 or len(views) < len(command.indexes) or any(len(v.stride) != 3 for v in views):
-        raise ValueError("a command needs three sizes, and three strides for each operand")
-    if not isinstance(function, loop.MatMul):
-        return [Window(view.offset, tuple(command.size), tuple(view.stride)) for view in views]
-    # A product's operands are dense, whatever their strides say.
-    (rows, inner, columns), table = command.size, command.op.main  # type: ignore[union-attr]
-    forms = [
-        ((rows, columns), (1, rows) if views[0].stride[0] == 1 else (columns, 1)),
-        ((rows, inner), (1, rows) if table.transpose_a else (inner, 1)),
-        ((inner, columns), (1, inner) if table.transpose_b else (columns, 1)),
-        ((1, columns), (0, 1)),
-    ]
-    return [Window(view.offset, *form) for view, form in zip(views, forms, strict=False)]
-
-
-def _check_operand(x: loop.Operand, count: int, buffers: list[Value]) -> None:
-    if x.lookup < 0:
-        swept = Window(x.window.offset, (count, *x.window.sizes), (x.step, *x.window.strides))
-        _check_inside(swept, buffers[x.buffer].meta.numel())
-    elif buffers[x.lookup].dtype != torch.int32 or buffers[x.lookup].meta.numel() < count:
-        raise ValueError(f"a command needs {count} integers to look its steps up in")
-
-
-def _check_inside(window: Window, count: int) -> None:
+def check_inside(window: Window, count: int) -> None:
     low, high = strided.bounds(window)
     if low < 0 or high > count:
         raise ValueError(f"a region reaches elements {low} to {high - 1} of a tensor of {count}")
 
 
 def _probe_read(x: torch.Tensor, window: Window) -> torch.Tensor:
-    _check_inside(window, x.numel())
+    check_inside(window, x.numel())
     return probe.meta(window[1], x.dtype)
 
 
-def _zeros(b: Builder, blob: Blob | None) -> Value:
-    if blob is None:
-        raise ValueError("the file does not give the shape of one of its outputs")
-    like = probe.meta(_checked_shape(blob.dims), dtype_of(blob.data_type))
-    # Made on each call: folded, every scratch buffer would stay in memory.
-    node = b.emit(
-        "call_function", strided.zeros, (b.anchor, blob.dims, like.dtype), {}, lambda *_: like, like
-    )
-    return Value(like, layout_of(blob.data_format), node)
-
-
-def _checked_shape(dims: Sequence[int]) -> tuple[int, ...]:
+def checked_shape(dims: Sequence[int]) -> tuple[int, ...]:
     if min(dims, default=0) < 0 or len(dims) > limits.MAX_RANK or math.prod(dims) > limits.MAX_ELEMENTS:
         raise ValueError(f"a tensor cannot have the shape {list(dims[: limits.MAX_RANK + 1])}")
     return tuple(dims)
