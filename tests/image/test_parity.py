@@ -129,6 +129,21 @@ def test_full_hd(size):
     assert_same(process(image), mnn(image, size, matrix, source_format="BGR", **SCALING))
 
 
+@pytest.mark.parametrize("scale", [(0.1, 0.1), (0.3, 1 / 6), (0.5, 0.5), (1, 0.1), (0.25, 0.3)], ids=str)
+def test_enlargements_full_of_ties(scale):
+    image, matrix = pixels(24, 30, 3), np.diag([*scale, 1])
+    for dtype in (torch.uint8, torch.float32):
+        options = {"wrap": "zero", "dtype": dtype, **SCALING}
+        actual = ops.image_process(image, (201, 320), matrix=matrix, output_layout="NCHW", **options)
+        assert_same(actual.permute(1, 2, 0), mnn(image, (201, 320), matrix, **options))
+
+
+@pytest.mark.parametrize("source", [(1, 1), (1, 9), (9, 1), (2, 2)], ids=str)
+def test_the_smallest_sources(source):
+    image, process = pixels(*source, 3), ops.ImageProcess((7, 13))
+    assert_same(process(image), mnn(image, (7, 13), process.matrix_for(source)))
+
+
 def test_a_list_with_a_matrix_for_each_image():
     rng, images = np.random.default_rng(0), [pixels(20, 31, 3), pixels(44, 9, 3), pixels(1, 1, 3)]
     matrices = np.stack([random_matrix(rng, "affine", image.shape[:2], (12, 15)) for image in images])
