@@ -3,7 +3,7 @@
     python benchmarks/image_process.py [--sizes 224 640] [--rounds 15] [--no-compile]
 
 Needs the ``bench`` extra. Contenders take turns, and a ratio is MNN's time over theirs within one round.
-Times are CPU time, so other work on the machine matters less.
+Times are CPU time, but other work still takes cache and memory bandwidth: use an idle machine.
 """
 
 import argparse
@@ -69,8 +69,8 @@ def levels_from_mnn(found):
     return errors
 
 
-def seconds(run, calls=7):
-    run()
+def seconds(run, calls=21):
+    """The median of a turn, which is long enough to refill the caches that the last contender emptied."""
     times = []
     for _ in range(calls):
         start = time.process_time()
