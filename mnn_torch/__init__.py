@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import ops as ops
+    from .exporting import export_onnx as export_onnx
     from .format.errors import MNNError as MNNError
     from .importer.specs import TensorSpec as TensorSpec
     from .inputs import InputError as InputError
     from .loading import load as load
     from .loading import supported_ops as supported_ops
     from .model import Model as Model
+    from .saving import save as save
     from .summaries import summary as summary
 
 # Imported on first use, so that the command line and the format layer start without torch.
@@ -19,7 +21,9 @@ _HOMES = {
     "MNNError": ".format.errors",
     "Model": ".model",
     "TensorSpec": ".importer.specs",
+    "export_onnx": ".exporting",
     "load": ".loading",
+    "save": ".saving",
     "summary": ".summaries",
     "supported_ops": ".loading",
 }

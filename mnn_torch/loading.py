@@ -14,7 +14,7 @@ from .importer.program import Program
 from .importer.registry import LOWERINGS
 from .model import Model
 from .ops.checks import check_choice
-from .source import Source
+from .source import Options, Source
 
 MissingWeights = Literal["error", "random"]
 Batching = Literal["samples", "graph"]
@@ -50,31 +50,26 @@ def load(
     check_choice("batching", batching, Batching)
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype must be a floating-point type, got {dtype}")
-    names = [outputs] if isinstance(outputs, str) else outputs
+    names = outputs if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
     model = import_file(
-        open_model(source), names, input_shapes, missing_weights == "random", batching == "samples"
+        open_model(source), Options(names, shapes, missing_weights == "random", batching == "samples")
     )
+    programs = [module for module in model.modules() if isinstance(module, Program)]
+    narrowed = dtype is not None and dtype.itemsize < 4  # Then only the file holds the exact weights.
+    model.source.release([] if narrowed else [x for program in programs for x in program.origins.values()])
     with torch.inference_mode(False):
         return model.to(device=device, dtype=dtype)
 
 
-def import_file(
-    file: ModelFile,
-    outputs: Sequence[str] | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-    random_weights: bool = False,
-    batches: bool = True,
-) -> Model:
-    """The model of an opened file, which takes over its records."""
+def import_file(file: ModelFile, options: Options) -> Model:
+    """The model of an opened file, whose records it shares."""
     with torch.inference_mode(False), torch.no_grad():
         try:
-            imported = convert(file.net, outputs, input_shapes, random_weights, batches)
+            imported = convert(file.net, *options)
         except MNNError as error:
             raise MNNError(f"{file.name}: {error}") from error
-        model = Model(imported, Source(file.name, file.net, file.external))
-        programs = [module for module in model.modules() if isinstance(module, Program)]
-        model.source.release(origin for program in programs for origin in program.origins.values())
-        return model.eval()
+        return Model(imported, Source(file.name, file.net, file.external, options)).eval()
 
 
 def supported_ops() -> frozenset[str]:

@@ -18,6 +18,7 @@ from .inputs import InputError, describe, explain, prepare
 from .ops import state
 from .ops.samples import Outputs
 from .source import Source
+from .structure import structure
 
 
 class Model(Program):
@@ -47,6 +48,7 @@ class Model(Program):
         for program in self.modules():
             for node in program.graph.nodes if isinstance(program, Program) else ():
                 node.meta.clear()
+        self._structure = structure(self)
 
     @property
     def graph(self) -> fx.Graph:

@@ -1,7 +1,8 @@
 """The file that a model came from, kept so that the model can be saved when that file is gone."""
 
-from collections.abc import Iterable
-from typing import Any, Self
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,19 +11,28 @@ from .format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op, T
 from .importer.values import Origin
 
 
+class Options(NamedTuple):
+    """What ``load`` was asked for, in the order of the importer's arguments."""
+
+    outputs: Sequence[str] | None = None
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    random_weights: bool = False
+    batches: bool = True
+
+
 class Source:
     """A file's records, which are not changed after loading, so copies of a model share them.
 
     Float32 weights that became parameters are left out: the parameters hold the same numbers.
     """
 
-    def __init__(self, name: str, net: Net, external: bool) -> None:
-        self.name, self.net, self.external = name, net, external
+    def __init__(self, name: str, net: Net, external: bool, options: Options) -> None:
+        self.name, self.net, self.external, self.options = name, net, external, options
 
     def release(self, origins: Iterable[Origin]) -> None:
         """Drop the float32 weights at ``origins``, and let go of the buffer that the file was read from."""
         for origin in origins:
-            holder, field = float32_field(op_at(self.net, origin), origin.field)
+            holder, field = _float32_field(op_at(self.net, origin), origin.field)
             if holder is not None:
                 setattr(holder, field, np.empty(0, np.float32))
         _own_arrays(self.net)
@@ -54,12 +64,16 @@ def op_at(net: Net, origin: Origin) -> Op:
     return next(graph for graph in net.subgraphs if graph.name == origin.graph).nodes[origin.op]
 
 
-def float32_field(op: Op, path: str) -> tuple[Any, str]:
+def field_at(op: Op, path: str) -> tuple[Any, str]:
+    """The record and the name of the field at an origin's ``path``."""
+    *parents, field = f"main.{path}".rstrip(".").split(".")
+    return functools.reduce(getattr, parents, op), field
+
+
+def _float32_field(op: Op, path: str) -> tuple[Any, str]:
     """The record and field that hold the numbers at ``path``. The record is None unless they are float32."""
-    holder, field, item = op, "main", op.main
-    for field in filter(None, path.split(".")):
-        holder, item = item, getattr(item, field)  # type: ignore[assignment]
-    if isinstance(item, Blob):
+    holder, field = field_at(op, path)
+    if isinstance(item := getattr(holder, field), Blob):
         plain = item.data_type == DataType.DT_FLOAT and item.data_format != DataFormat.NC4HW4
         return (item if plain else None), "float32s"
     encoded = isinstance(holder, Convolution2D) and field == "weight" and holder.quan_parameter is not None

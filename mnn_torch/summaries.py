@@ -18,6 +18,7 @@ from .importer.specs import TensorSpec, attempts, input_specs
 from .importer.walk import unsupported_ops
 from .loading import import_file
 from .model import Model
+from .source import Options
 from .tables import Table
 
 
@@ -99,7 +100,7 @@ def summary(model: Model | Source) -> Summary:
     if not isinstance(model, Model):
         file = open_model(model)
         try:
-            model = import_file(file)
+            model = import_file(file, Options())
         except MNNError as error:
             return _of_file(file, str(error).removeprefix(f"{file.name}: "))
     owners = {name.split(".")[0]: origin.op for name, origin in model.origins.items()}

@@ -7,6 +7,8 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import mnn_torch
+from mnn_torch.format import read
+from tests import oracle
 from tests.cases import each_case, families
 from tests.checks import as_tuple, assert_matches
 
@@ -96,6 +98,28 @@ def test_pickle(case):
     restored = pickle.loads(pickle.dumps(model))
     assert list(restored.state_dict()) == list(model.state_dict())
     assert_matches(restored(*case.inputs()), model(*case.inputs()), 0)
+
+
+@each_case()
+def test_write_back(case, tmp_path):
+    """Saved unchanged, the file holds what it held. With other weights, it computes what the module does."""
+    model, path = case.model(), tmp_path / "saved.mnn"
+    mnn_torch.save(model, path)
+    assert read(path.read_bytes()) == read(case.file)
+    if weights := list(model.parameters()):
+        with torch.no_grad():
+            for weight in weights:
+                weight.mul_(1 + torch.rand_like(weight) / 8)
+        report = mnn_torch.save(model, path)
+        expected = mnn_torch.load(path)(*case.inputs())
+        if report.rounded:  # A layer that computes in int8 stays int8.
+            assert {weight.storage for weight in report.rounded} == {"int8"}
+            assert torch.cosine_similarity(model(*case.inputs()).flatten(), expected.flatten(), 0) > 0.999
+        else:
+            assert_matches(model(*case.inputs()), expected, 1e-5)
+        if case.reference is None:
+            inputs = {spec.name: x for spec, x in zip(model.input_specs, case.inputs(), strict=True)}
+            assert_matches(expected, oracle.run(path, inputs), case.tolerance)
 
 
 def test_every_supported_op_has_a_case():

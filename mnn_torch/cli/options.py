@@ -1,6 +1,9 @@
 """Arguments that several subcommands share."""
 
 import argparse
+from pathlib import Path
+
+from ..format.errors import MNNError
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +17,11 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--bgr", action="store_true", help="give the model blue first")
     text = "resize to this (default: the model's size, or the image's where the model's is free)"
     group.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help=text)
+
+
+def check_not_overwritten(output: str, *inputs: str) -> None:
+    if any(Path(output).resolve() == Path(path).resolve() for path in inputs):
+        raise MNNError(f"{output}: writing there would overwrite an input; choose another output")
 
 
 def _numbers(text: str) -> list[float]:

@@ -2,10 +2,9 @@
 
 import argparse
 import zipfile
-from pathlib import Path
 
 from ..format.errors import MNNError, printable
-from .options import add_input_options
+from .options import add_input_options, check_not_overwritten
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +26,7 @@ def main(args: argparse.Namespace) -> None:
     from ..loading import load
     from .input_files import read_inputs
 
-    if any(Path(args.output).resolve() == Path(path).resolve() for path in (args.model, *args.inputs)):
-        raise MNNError(
-            f"{args.output}: writing the outputs there would overwrite an input; choose another with -o"
-        )
+    check_not_overwritten(args.output, args.model, *args.inputs)
     device = torch.device(args.device)
     if device.type != "cpu" and device.type != getattr(
         torch.accelerator.current_accelerator(True), "type", None

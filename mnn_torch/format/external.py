@@ -69,13 +69,14 @@ def inline(net: Net, fetch: Fetch) -> bool:
     return found
 
 
-def externalize(net: Net) -> tuple[Net, list[memoryview]]:
+def externalize(net: Net, start: int = 0) -> tuple[Net, list[memoryview]]:
     """A copy of ``net`` without its large weights, and the parts to write in order to ``MODEL.weight``.
 
-    Only what MNN loads from a side file moves; the rest stays in the model.
+    Only what MNN loads from a side file moves; the rest stays in the model. The first part goes at
+    the offset ``start``.
     """
     parts: list[memoryview] = []
-    end = 0
+    end = start
 
     def move(op: Op) -> Op:
         nonlocal end

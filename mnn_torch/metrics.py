@@ -1,0 +1,25 @@
+"""How far apart two results are."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, as a share of the largest finite expected magnitude.
+
+    It is infinite if the shapes differ, or if only one of the two has a NaN or an infinity somewhere.
+
+    >>> relative_error(torch.tensor([1.0, -3.0, math.nan]), torch.tensor([1.0, -4.0, math.nan]))
+    0.25
+    """
+    if actual.shape != expected.shape:
+        return math.inf
+    dtype = torch.float32 if expected.is_floating_point() else torch.float64
+    actual, expected = (x.detach().to("cpu", dtype) for x in (actual, expected))
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    if same.all():
+        return 0.0
+    difference = (actual - expected)[~same].abs().nan_to_num(math.inf, math.inf).max()
+    return float(difference) / (float(expected.nan_to_num(0, 0, 0).abs().max()) or 1.0)

@@ -1,0 +1,99 @@
+"""Finding the edits to a model that its file cannot express."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.weight_norm import WeightNorm
+
+from ..format.errors import MNNError
+from ..model import Model
+from ..structure import Part, calls
+
+RESIZABLE = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+"""Layers that may be replaced by one of another width."""
+
+_WIDTHS = ("in_channels", "out_channels", "in_features", "out_features", "groups")
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode", "output_padding")
+_WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm)
+
+
+def check_edits(model: Model) -> set[str]:
+    """Raise for an edit that cannot be saved, and return the names of the layers whose width changed."""
+    modules = dict(_modules(model))
+    if added := next(
+        (name for name in modules if name not in model._structure and _is_new(name, model, modules)), None
+    ):
+        raise MNNError(f"layer '{added}' was added, and the file's graph has no place for it")
+    resized = set()
+    for name, part in model._structure.items():
+        if name not in modules:
+            raise MNNError(f"layer '{name}' was removed")
+        module = modules[name]
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, _WEIGHT_HOOKS):
+                hook(module, ())  # Their weight is only brought up to date by a call.
+        if _check_layer(name, part, module):
+            resized.add(name)
+    return resized
+
+
+def hooked_layers(model: Model) -> list[str]:
+    """The modules with forward hooks, which may change what they compute."""
+    return [
+        name or "the model itself"
+        for name, module in model.named_modules()
+        if module._forward_hooks
+        or any(not isinstance(x, _WEIGHT_HOOKS) for x in module._forward_pre_hooks.values())
+    ]
+
+
+def _modules(model: Model) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in model.named_modules(remove_duplicate=False):
+        if "parametrizations" not in name.split("."):
+            yield name, module
+
+
+def _is_new(name: str, model: Model, modules: dict[str, nn.Module]) -> bool:
+    """Whether a module stands beside the imported ones, rather than inside one that replaced them."""
+    parent = name.rpartition(".")[0]
+    return parent in model._structure and isinstance(modules[parent], model._structure[parent].kind)
+
+
+def _check_layer(name: str, part: Part, module: nn.Module) -> bool:
+    stock = next((kind for kind in RESIZABLE if issubclass(part.kind, kind)), None)
+    if part.kind is fx.GraphModule and isinstance(module, fx.GraphModule):
+        _check_calls(name, part, module)
+    elif getattr(module.forward, "__func__", None) not in (part.kind.forward, stock and stock.forward):
+        found = parametrize.type_before_parametrizations(module).__name__
+        raise MNNError(
+            f"layer '{name}' is now a {found} with another forward, but the file has a {part.kind.__name__}"
+        )
+    replaced = stock is not None and not isinstance(module, part.kind)
+    for key, before in part.settings.items():
+        now = getattr(module, key, None)
+        if (
+            now != before
+            and before == before
+            and not (stock and (key in _WIDTHS or (replaced and key not in _GEOMETRY)))
+        ):
+            raise MNNError(f"layer '{name}' now has {key}={now!r}, but the file has {before!r}")
+    if isinstance(module, RESIZABLE):
+        return tuple(module.weight.shape) != part.shapes["weight"]
+    own = {key.removesuffix("_orig") for key, _ in module.named_parameters(recurse=False)}
+    for key in sorted(own | part.shapes.keys()):
+        tensor = getattr(module, key, None)
+        shape = tuple(tensor.shape) if isinstance(tensor, Tensor) else None
+        if shape != part.shapes.get(key):
+            path = f"{name}.{key}".lstrip(".")
+            raise MNNError(
+                f"parameter '{path}' has the shape {shape}, but the file has {part.shapes.get(key)}"
+            )
+    return False
+
+
+def _check_calls(name: str, part: Part, module: fx.GraphModule) -> None:
+    for node, now, before in zip(module.graph.nodes, calls(module), (*part.calls, None), strict=False):
+        if now != before:
+            place = f"{name}.{node.target if node.op == 'call_module' else node.name}".lstrip(".")
+            raise MNNError(f"the graph was edited at '{place}'; only weights can be saved")
