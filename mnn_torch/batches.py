@@ -7,14 +7,15 @@ from torch import Tensor
 
 from .importer.batching import BatchPlan
 from .inputs import InputError
-from .ops.samples import Graph, Outputs, loop_samples, map_samples
+from .ops import tracing
+from .ops.samples import Graph, Outputs, loop_samples, map_samples, scan_samples
 
 _AS_IT_STANDS = 'load the model with batching="graph" to run the graph as it stands'
 
 
 def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Outputs:
     """Run ``graph`` in the way that ``plan`` gives for these inputs."""
-    enlarged = tuple([i for i in plan.candidates if inputs[i].shape[0] != 1])
+    enlarged = tuple([i for i in plan.candidates if _may_be_several(inputs[i].shape[0])])
     modes = [mode for key, mode in plan.modes if key == enlarged]
     mode = modes[0] if modes else plan.otherwise
     if not enlarged or mode == "graph":
@@ -32,6 +33,8 @@ def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Output
         )
     if mode == "rewritten":
         return graph(*inputs)
+    if torch.compiler.is_exporting() and not tracing.is_static(counts[0]):
+        return scan_samples(graph, inputs, enlarged)
     if mode == "vmap":
         try:
             return map_samples(graph, inputs, enlarged)
@@ -40,3 +43,8 @@ def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Output
             if torch.compiler.is_compiling() or not ("vmap" in str(error) or "storage" in str(error)):
                 raise
     return loop_samples(graph, inputs, enlarged)
+
+
+def _may_be_several(count: int) -> bool:
+    # An exported graph outlives the conditions that it was traced under, so a free size counts as several.
+    return not tracing.known(count == 1) if torch.compiler.is_exporting() else count != 1

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops import scan
 from torch.utils._pytree import tree_map
 
 Outputs = Tensor | tuple[Tensor, ...]
@@ -20,7 +21,20 @@ def map_samples(graph: Graph, inputs: Sequence[Tensor], batched: Sequence[int]) 
     axes = tuple([0 if i in batched else None for i in range(len(inputs))])
     samples = [x.unsqueeze(1) if i in batched else x for i, x in enumerate(inputs)]
     stacked = torch.vmap(graph, axes, randomness="different")(*samples)
-    return tree_map(lambda x: (x.flatten(0, 1) if x.ndim > 1 else x).contiguous(), stacked)
+    return tree_map(_joined, stacked)
+
+
+def scan_samples(graph: Graph, inputs: Sequence[Tensor], batched: Sequence[int]) -> Outputs:
+    """The same as one loop in a traced graph, which leaves the number of samples free where vmap fixes it."""
+
+    def step(nothing: Tensor, sample: list[Tensor]) -> tuple[Tensor, Outputs]:
+        results = graph(
+            *[sample[batched.index(i)][None] if i in batched else x for i, x in enumerate(inputs)]
+        )
+        return nothing.clone(), tree_map(torch.clone, results)
+
+    nothing = inputs[batched[0]].new_zeros(1, dtype=torch.float32)
+    return tree_map(_joined, scan(step, nothing, [inputs[i] for i in batched])[1])
 
 
 def loop_samples(graph: Graph, inputs: Sequence[Tensor], batched: Sequence[int]) -> Outputs:
@@ -30,3 +44,7 @@ def loop_samples(graph: Graph, inputs: Sequence[Tensor], batched: Sequence[int])
         for sample in range(inputs[batched[0]].shape[0])
     ]
     return tree_map(lambda *parts: torch.cat([torch.atleast_1d(x) for x in parts]), *results)
+
+
+def _joined(stacked: Tensor) -> Tensor:
+    return (stacked.flatten(0, 1) if stacked.ndim > 1 else stacked).contiguous()

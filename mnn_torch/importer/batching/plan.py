@@ -26,6 +26,12 @@ class BatchPlan(NamedTuple):
     otherwise: Mode = "graph"
 
 
+def sample_inputs(shapes: Sequence[Shape]) -> tuple[int, ...]:
+    """The inputs that a batch usually enlarges. Beside others, a single number is taken for a setting."""
+    ones = tuple(i for i, shape in enumerate(shapes) if shape[:1] == (1,))
+    return tuple(i for i in ones if len(shapes[i]) > 1) or ones
+
+
 def plan_batches(
     graph: fx.Graph,
     attributes: dict[str, Any],
@@ -36,7 +42,7 @@ def plan_batches(
 ) -> BatchPlan:
     """Trace the first axis through the graph, and rewrite the constants that assume it is 1 where that is enough."""
     candidates = tuple(i for i, shape in enumerate(shapes) if shape[:1] == (1,))
-    usual = tuple(i for i in candidates if len(shapes[i]) > 1) or candidates
+    usual = sample_inputs(shapes)
     if not candidates:
         return BatchPlan()
 

@@ -1,0 +1,83 @@
+"""Giving an exported ONNX model the names of its ``.mnn`` file."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from .importer.specs import TensorSpec
+
+Dims = tuple[int | str, ...]
+
+
+def name_ports(
+    model: Any,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    batch: Collection[tuple[int, int]],
+) -> tuple[dict[str, Dims], dict[str, Dims]]:
+    """Name the ports and free dimensions of an ``onnx_ir.Model``, and return the inputs' and outputs' shapes.
+
+    ``batch`` lists the (input, axis) pairs that count samples.
+    """
+    import onnx_ir as ir
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of this machine.
+    graph = model.graph
+    ports = {spec.name: value for spec, value in zip(inputs, graph.inputs, strict=True)}
+    for i, spec in enumerate(outputs):
+        value = graph.outputs[i]
+        if spec.name not in ports and (value.producer() is None or value in ports.values()):
+            graph.append(node := ir.node("Identity", [value]))
+            node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
+            value = node.outputs[0]
+        graph.outputs[i] = ports.setdefault(spec.name, value)
+
+    values = list(ir.convenience.create_value_mapping(graph, include_subgraphs=False).values())
+    for inner in graph.subgraphs():
+        values += [*inner.inputs, *inner.initializers.values(), *(x for node in inner for x in node.outputs)]
+    taken = {value.name for value in values} | ports.keys()
+    for value in values:
+        if (name := value.name) in ports:
+            while name in taken:
+                name += "_"
+            value.name = name
+            taken.add(name)
+    for name, value in ports.items():
+        value.name = name
+
+    words = _dimension_words(graph.inputs, inputs, batch)
+    for value in values:
+        if value.shape is not None:
+            value.shape = ir.Shape([_reworded(size, words) for size in value.shape])
+
+    def shapes(specs: Sequence[TensorSpec]) -> dict[str, Dims]:
+        return {
+            spec.name: tuple(
+                size if isinstance(size, int) else str(size) for size in ports[spec.name].shape or ()
+            )
+            for spec in specs
+        }
+
+    return shapes(inputs), shapes(outputs)
+
+
+def _dimension_words(
+    values: Sequence[Any], specs: Sequence[TensorSpec], batch: Collection[tuple[int, int]]
+) -> dict[str, str]:
+    """A name for each of torch's symbols in the inputs' shapes."""
+    words: dict[str, str] = {}
+    for i, (value, spec) in enumerate(zip(values, specs, strict=True)):
+        image = ("height", "width", "channels") if spec.layout == "NHWC" else ("channels", "height", "width")
+        for axis, size in enumerate(value.shape):
+            if not isinstance(size, int) and str(size).isidentifier() and str(size) not in words:
+                word = image[axis - 1] if len(spec.shape) == 4 and axis else f"size{axis}"
+                word = "batch" if (i, axis) in batch else word
+                words[str(size)] = f"{word}_{i}" if word in words.values() else word
+    return words
+
+
+def _reworded(size: Any, words: dict[str, str]) -> Any:
+    if isinstance(size, int) or size.value is None:
+        return size
+    return re.sub(r"\w+", lambda match: words.get(match[0], match[0]), size.value)
