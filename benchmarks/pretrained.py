@@ -63,7 +63,11 @@ class _FirstOutput(nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+        named = dict(zip(self.names, inputs, strict=True))
+        if "attention_mask" in named:
+            # MNN's converter turns the boolean mask that transformers would build into all false.
+            named["attention_mask"] = (1 - named["attention_mask"][:, None, None].float()) * -1e4
+        return self.model(**named)[0]
 
 
 def source_model(name: str) -> nn.Module:

@@ -88,6 +88,8 @@ def attempts(specs: list[TensorSpec], given: Collection[str] = ()) -> Iterator[A
         if Attempt(specs, shapes) not in seen:
             seen.append(Attempt(specs, shapes))
             yield seen[-1]
+    if any(len(spec.shape) == 3 and spec.shape[2] < 0 for spec in specs):
+        yield Attempt(specs, [spec.shape if spec.name in given else _as_picture(spec) for spec in specs])
     if shapeless := [spec for spec in specs if not spec.shape and spec.name not in given]:
         for rank in (4, 3, 2):
             yield from attempts(
@@ -104,3 +106,9 @@ def _fill(spec: TensorSpec, size: int, free_first: bool) -> Shape:
     if len(shape) == 4 and spec.shape[spec.channel_axis] < 0:
         shape[spec.channel_axis] = min(size, 3)
     return tuple(shape)
+
+
+def _as_picture(spec: TensorSpec) -> Shape:
+    """The shape for an input that may be (height, width, channels) or (height, width), with no batch."""
+    shape = _fill(spec, _FREE_SIZES[0], len(spec.shape) in (2, 3) and -1 in spec.shape)
+    return (*shape[:2], 3) if len(shape) == 3 and spec.shape[2] < 0 else shape

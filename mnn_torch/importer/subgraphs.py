@@ -40,10 +40,10 @@ def spread(b: Builder, x: Value, numbers: bool) -> list[Any]:
 def collect(b: Builder, like: Value, numbers: bool, nodes: Iterator[fx.Node], exact: bool) -> Value:
     """The inverse of :func:`spread`: a value like ``like``, made of the next of ``nodes``."""
     if numbers:
-        items = [
-            (x.probe if isinstance(x, Sym) else x, x) for x in like.scalars or like.const.flatten().tolist()
-        ]  # type: ignore[union-attr]
-        symbols = [Sym(next(nodes), example, exact and getattr(x, "exact", True)) for example, x in items]
+        symbols = [
+            Sym(next(nodes), x.probe, exact and x.exact) if isinstance(x, Sym) else Sym(next(nodes), x, exact)
+            for x in b._elements(like)
+        ]
         for symbol in symbols:
             symbol.node.meta["example"] = symbol.probe
         return b.from_ints(symbols, like.meta.shape).tagged(like.layout)

@@ -66,7 +66,8 @@ class While(nn.Module):
         limit, go = _first(limit), _first(go if self.test is None else self.test(*carried, *fixed)[0])
         if torch.compiler.is_compiling() and not self._unrolls(limit, go, (*carried, *fixed)):
             return self._trace(like, limit, go, carried, fixed)
-        limit, rows = limit.item() if isinstance(limit, Tensor) else limit, []
+        limit = limit.item() if isinstance(limit, Tensor) else limit
+        rows: list[Any] = []
         while len(rows) < limit and go > 0:
             go, carried, row = self._step(len(rows), carried, fixed)
             rows.append(row)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .reduction import widen
+
 _RELATIONS = {"<": torch.lt, "<=": torch.le, "==": torch.eq, "!=": torch.ne, ">=": torch.ge, ">": torch.gt}
 
 
@@ -60,7 +62,18 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, approximate: str) -> Tensor:
-    return F.gelu(x, approximate=approximate)
+    """The erf formula for "none". For "tanh" that formula with MNN's rational function in place of tanh.
+
+    The true tanh is only 2e-4 away, but a few transformer layers make 1e-3 of that.
+    """
+    if approximate == "none":
+        return F.gelu(x)
+    wide = widen(x)
+    u = ((wide * wide).mul_(0.044715 * 0.79788458).add_(0.79788458) * wide).clamp(-5, 5)
+    square = u * u
+    above = (((square + 378) * square).add_(17325) * square).add_(135135) * u
+    below = (((square * 28).add_(3150) * square).add_(62370) * square).add_(135135)
+    return ((above / below).clamp(-1, 1).add_(1) * wide).mul_(0.5).to(x.dtype)
 
 
 def selu(x: Tensor, scale: float, alpha: float) -> Tensor:

@@ -14,6 +14,7 @@ Pair = tuple[int, int]
 def im2col(x: Tensor, kernel: Pair, stride: Pair, dilation: Pair, padding: Pair) -> Tensor:
     """Every patch as a column: (C * kH * kW, N * patches). See ``source/geometry/GeometryConv2D.cpp``.
 
+    >>> import torch
     >>> im2col(torch.arange(3.0).view(1, 1, 1, 3), (1, 2), (1, 1), (1, 1), (0, 0)).tolist()
     [[0.0, 1.0], [1.0, 2.0]]
     """
@@ -25,6 +26,7 @@ def col2im(
 ) -> Tensor:
     """Sum the columns of (N, C * kH * kW, patches) into (N, C, *size). A matrix is a batch of one.
 
+    >>> import torch
     >>> col2im(torch.ones(2, 2), (1, 3), (1, 2), (1, 1), (1, 1), (0, 0), (0, 0)).tolist()
     [[[[1.0, 2.0, 1.0]]]]
     """
@@ -38,6 +40,7 @@ def dilation2d(x: Tensor, weight: Tensor, stride: Pair, dilation: Pair) -> Tenso
 
     See ``source/geometry/GeometryDilation2D.cpp``.
 
+    >>> import torch
     >>> dilation2d(torch.tensor([[[[1.0, 5, 2]]]]), torch.tensor([[[0.0, 1]]]), (1, 1), (1, 1)).tolist()
     [[[[6.0, 5.0]]]]
     """

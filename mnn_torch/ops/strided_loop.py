@@ -51,7 +51,7 @@ class StridedLoop(nn.Module):
     ) -> None:
         super().__init__()
         self.commands, self.count, self.results = tuple(commands), count, tuple(results)
-        self.functions = nn.ModuleList(functions)
+        self.functions: Any = nn.ModuleList(functions)
         targets = [command.target.buffer for command in commands]
         read = {n for command in commands for x in command.sources for n in (x.buffer, x.lookup)}
         self.written = tuple(sorted(set(targets)))

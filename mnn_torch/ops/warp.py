@@ -31,7 +31,7 @@ def grid_sample(
         flat.gather(2, index.expand(-1, x.shape[1], -1)) * weight
         for index, weight in _taps(grid, x.shape[2:], nearest, zeros, align_corners)
     ]
-    return sum(terms[1:], terms[0]).unflatten(2, grid.shape[1:-1]).to(x.dtype)
+    return sum(terms[1:], terms[0]).reshape(*x.shape[:2], *grid.shape[1:-1]).to(x.dtype)
 
 
 def grid_sample_gradient(

@@ -37,7 +37,7 @@ class Model:
         return self.graph.inputs[-1]
 
     def op(self, operator, options, inputs, like, *grid):
-        """Add an op with ``options`` as (table name, fields), whose output has the type and shape of ``like``."""
+        """Add an op whose output is typed and shaped as ``like``. ``options`` is (table name, fields)."""
         code, op = self.schema.OperatorCodeT(), self.schema.OperatorT()
         code.builtinCode = code.deprecatedBuiltinCode = getattr(self.schema.BuiltinOperator, operator)
         op.opcodeIndex, op.inputs, op.outputs = len(self.graph.operators), inputs, [self.tensor(like, *grid)]
@@ -68,7 +68,7 @@ class Model:
 
 
 def run(operator, options, inputs, grid, stored=()):
-    """One op's uint8 result on ``grid``. ``inputs`` are (array, scale, zero), and ``stored`` lists constants."""
+    """One op's uint8 result on ``grid``. ``inputs`` are (array, scale, zero); ``stored`` lists constants."""
     model = Model()
     ids = [model.tensor(*x, stored=True) if i in stored else model.input(*x) for i, x in enumerate(inputs)]
     model.op(operator, options, ids, np.zeros([1] * inputs[0][0].ndim, np.uint8), *grid)

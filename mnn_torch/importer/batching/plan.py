@@ -11,7 +11,7 @@ from ..specs import Shape, TensorSpec
 from .trace import Trace
 
 Mode = Literal["graph", "rewritten", "vmap", "loop", "undefined"]
-"""As the graph stands; as it stands now that its constants follow the batch; per sample, in two ways; not at all."""
+"""As the graph stands; with constants that follow the batch; per sample, in two ways; not at all."""
 
 _MOST_INPUTS_TRIED = 8
 
@@ -40,14 +40,14 @@ def plan_batches(
     shapes: Sequence[Shape],
     exact_outputs: bool,
 ) -> BatchPlan:
-    """Trace the first axis through the graph, and rewrite the constants that assume it is 1 where that is enough."""
+    """Trace the first axis through the graph, and rewrite constants that assume 1 where that is enough."""
     candidates = tuple(i for i, shape in enumerate(shapes) if shape[:1] == (1,))
     usual = sample_inputs(shapes)
     if not candidates:
         return BatchPlan()
 
     def trace(enlarged: tuple[int, ...], repair: bool) -> tuple[Trace, Mode]:
-        # An image's first axis counts samples. Any other may be time or height, unless the graph shows that it is not.
+        # An image's first axis counts samples. Any other may be time, unless the graph shows otherwise.
         images = any(len(shapes[i]) >= 4 and specs[i].shape[0] == 1 for i in enlarged)
         result = Trace(graph, attributes, ops, enlarged, images, repair)
         if result.repairs and result.concatenates:

@@ -1,4 +1,4 @@
-"""Which nodes keep samples apart. Any that is not listed here is taken to mix them, which is safe but slower."""
+"""Which nodes keep samples apart. Any not listed here is taken to mix them, which is safe but slower."""
 
 from typing import Any
 

@@ -31,7 +31,7 @@ class _PerSample(NamedTuple):
 class Trace:
     """What a graph does with a batch in the ``enlarged`` inputs.
 
-    With ``repair``, constants that assume one sample are replaced as the trace goes, but not yet in the graph.
+    With ``repair``, constants that assume one sample are replaced in the trace, but not yet in the graph.
     """
 
     def __init__(

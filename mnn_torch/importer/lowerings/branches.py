@@ -93,7 +93,8 @@ def _branch(
 ) -> tuple["subgraphs.Scope", list[Value]]:
     """Both branches take the same arguments, whichever of them they use."""
     graph, scope = subgraphs.find(b, (p.then_graph, p.else_graph)[side]), subgraphs.Scope(b)
-    ports, values = {graph.tensors[tensor]: tensor for tensor in graph.inputs}, {}
+    ports = {graph.tensors[tensor]: tensor for tensor in graph.inputs}
+    values: dict[int, Value] = {}
     for x, aliases in zip(inputs, p.aliases_inputs, strict=False):
         if aliases.data:
             inner = scope.capture(x, exact)
