@@ -107,12 +107,10 @@ def export_onnx(
         model(*example)
         if tolerance is None:
             tolerance = _INT8_TOLERANCE if _rounds_activations(model) else _TOLERANCE
-        specs = model.input_specs
-        sizes = [
-            (i, axis) for i, spec in enumerate(specs) for axis, size in enumerate(spec.shape) if size < 0
-        ]
-        free = sizes if free_sizes else []
-        batch = [] if free_batch is False else [(i, 0) for i in sample_inputs(model._example_shapes)]
+        free = _free_axes(model) if free_sizes else []
+        batch = [] if free_batch is False else _batch_axes(model)
+        if free_batch and not batch:
+            raise ExportError("the model takes no batch: no input has a first axis that counts samples")
 
         def write(batch: list[Axis]) -> OnnxReport:
             return _write(model, target, example, batch, free, opset, tolerance, say)
@@ -125,6 +123,21 @@ def export_onnx(
                     raise
                 say(f"Keeping the batch size fixed, because {error}")
         return write([])
+
+
+def _free_axes(model: Model) -> list[Axis]:
+    """The file's free dimensions. It stores a free first one as 1, which shows where 1 does not fit."""
+    return [
+        (i, axis)
+        for i, spec in enumerate(model.input_specs)
+        for axis, size in enumerate(spec.shape)
+        if size < 0 or size != model._example_shapes[i][axis]
+    ]
+
+
+def _batch_axes(model: Model) -> list[Axis]:
+    shapes = model._example_shapes
+    return [(i, 0) for i in sample_inputs(shapes) if len(shapes[i]) > 1 or max(map(len, shapes)) == 1]
 
 
 def _write(
@@ -146,7 +159,9 @@ def _write(
     if longer is not traced and _results(model, longer) is not None:
         traced = longer
     say(f"Tracing at {_listed([x.shape for x in traced])}")
-    program = _trace(model, traced, [*batch, *free], opset)
+    program = _trace(
+        model, traced, [(i, axis) for i, axis in batch + free if traced[i].shape[axis] > 1], opset
+    )
     ports = name_ports(program.model, model.input_specs, model.output_specs, batch)
     declared = list(ports[0].values())
     if any(isinstance(declared[i][0], int) for i, _ in batch):
@@ -247,7 +262,7 @@ def _results(model: Model, inputs: Inputs) -> Inputs | None:
 
 
 def _resized(inputs: Inputs, sizes: dict[Axis, int]) -> Inputs:
-    """The inputs cut or repeated to these sizes. Floats shrink at random, so that no two samples are alike."""
+    """The inputs cut or repeated to these sizes. Floats shrink at random, so that samples differ."""
     generator = torch.Generator().manual_seed(0)
     for (i, axis), size in sizes.items():
         if size != (x := inputs[i]).shape[axis]:

@@ -64,7 +64,8 @@ def detection_output(
         kept = picked(
             suppress(own_boxes, own_scores, own_scores.numel() if limit < 0 else limit, iou, min_score)
         )
-        labels, index = kept // count, kept % count
+        labels = kept // count
+        index = kept - labels * count
         columns = [
             (labels + 1)[:, None].to(boxes.dtype),
             own_scores[labels, index][:, None],
@@ -120,7 +121,7 @@ def _by_best_class(
     if per_box == 1:
         best, labels = scores.max(1, keepdim=True)
     else:
-        best, labels = (x[:, :per_box] for x in scores.sort(dim=1, descending=True, stable=True))
+        best, labels = (x[:, :per_box] for x in _ranked(scores))
     kept = suppress(boxes, best[:, :1].T, limit, iou, min_score, heap=True)
     rows = F.pad(_rows(boxes[:, None], labels, best), (0, 0, 0, per_box - best.shape[1]))
     return take(rows.flatten(1), kept, limit).reshape(-1, 6), kept
@@ -134,7 +135,7 @@ def _by_each_class(
         picks.append(suppress(boxes, own[None], min(per_class, limit), iou, min_score))
         tables.append(take(_rows(boxes, torch.full_like(own, label), own), picks[-1], picks[-1].shape[0]))
     table, kept = torch.cat(tables), torch.cat(picks)
-    order = table[:, 5].masked_fill(kept < 0, -torch.inf).argsort(descending=True, stable=True)[:limit]
+    order = _ranked(table[:, 5].masked_fill(kept < 0, -torch.inf))[1][:limit]
     return table[order], kept[order]
 
 
@@ -167,9 +168,7 @@ def proposal(
     info = widen(image_info).reshape(image_info.shape[0] if image_info.ndim > 1 else 1, 1, -1)
     boxes = boxes.minimum(info[..., :2].flip(-1).repeat(1, 1, 2) - 1).clamp(min=0)
     large = (boxes[..., 2:] - boxes[..., :2] + 1 >= min_size * info[..., 2:3]).all(-1)
-    ranked, order = (widen(scores[:, count : 2 * count]).flatten(1).masked_fill(~large, -torch.inf)).sort(
-        dim=1, descending=True, stable=True
-    )
+    ranked, order = _ranked(widen(scores[:, count : 2 * count]).flatten(1).masked_fill(~large, -torch.inf))
     if candidates > 0:
         ranked, order = ranked[:, :candidates], order[:, :candidates]
     tables = []
@@ -179,6 +178,13 @@ def proposal(
         tables.append(take(rows, suppress(own_boxes, own_scores.T, limit, iou), limit))
     table = torch.cat(tables).to(deltas.dtype)[..., None, None]
     return table[:, :5], table[:, 5:]
+
+
+def _ranked(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable sort of the last axis, largest first. ONNX has no such op, but its TopK is stable."""
+    if torch.onnx.is_in_onnx_export():
+        return scores.topk(scores.shape[-1])
+    return scores.sort(dim=-1, descending=True, stable=True)
 
 
 def _decode(boxes: Tensor, deltas: Tensor) -> Tensor:

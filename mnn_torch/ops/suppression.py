@@ -22,9 +22,12 @@ def suppress(
     """
     if boxes.ndim != 2 or scores.ndim != 2 or boxes.shape[1] != 4 or boxes.shape[0] != scores.shape[1]:
         raise ValueError(f"expected 4 corners per score, got {list(boxes.shape)} and {list(scores.shape)}")
-    run = _traceable if torch.compiler.is_compiling() else _unknown_picks if scores.is_meta else _suppress
+    boxes, scores = widen(boxes.detach()), widen(scores.detach())
     limit = torch.sym_max(torch.sym_min(limit, scores.numel()), 0)
-    return run(widen(boxes.detach()), widen(scores.detach()), limit, iou, min_score, heap)
+    if torch.onnx.is_in_onnx_export():
+        return _suppress_in_onnx(boxes, scores, limit, iou, min_score)
+    run = _traceable if torch.compiler.is_compiling() else _unknown_picks if scores.is_meta else _suppress
+    return run(boxes, scores, limit, iou, min_score, heap)
 
 
 def picked(positions: Tensor) -> Tensor:
@@ -111,6 +114,22 @@ def _heap_order(scores: list[float]) -> list[int]:
     for key in keys:
         heapq.heappush(queue, key)
     return [positions[id(heapq.heappop(queue))] for _ in keys]
+
+
+def _suppress_in_onnx(boxes: Tensor, scores: Tensor, limit: int, iou: float, min_score: float) -> Tensor:
+    """The same through ONNX's own op, where equal scores always go by position."""
+    flat = scores.flatten()
+    settings = [
+        flat.new_full((1,), limit, dtype=torch.int64),
+        flat.new_full((1,), min(max(iou, 0), 1), dtype=torch.float32),
+        flat.new_full((1,), min_score, dtype=torch.float32),
+    ]
+    unknown = flat.nonzero().shape[0]  # Only a name for the number of rows: nothing reads it.
+    inputs = [boxes[None].float(), scores[None].float(), *settings]
+    rows = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(unknown, 3))
+    kept = rows[:, 1] * scores.shape[1] + rows[:, 2]
+    best, positions = torch.full_like(flat, -math.inf).scatter(0, kept, flat[kept]).topk(limit)
+    return positions.masked_fill(best == -math.inf, -1)
 
 
 def _unknown_picks(boxes: Tensor, scores: Tensor, limit: int, *_: object) -> Tensor:
