@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import ops as ops
+    from .comparing import compare as compare
     from .exporting import export_onnx as export_onnx
     from .format.errors import MNNError as MNNError
     from .importer.specs import TensorSpec as TensorSpec
@@ -21,6 +22,7 @@ _HOMES = {
     "MNNError": ".format.errors",
     "Model": ".model",
     "TensorSpec": ".importer.specs",
+    "compare": ".comparing",
     "export_onnx": ".exporting",
     "load": ".loading",
     "save": ".saving",

@@ -15,9 +15,7 @@ _AS_IT_STANDS = 'load the model with batching="graph" to run the graph as it sta
 
 def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Outputs:
     """Run ``graph`` in the way that ``plan`` gives for these inputs."""
-    enlarged = tuple([i for i in plan.candidates if _may_be_several(inputs[i].shape[0])])
-    modes = [mode for key, mode in plan.modes if key == enlarged]
-    mode = modes[0] if modes else plan.otherwise
+    enlarged, mode = _choose(plan, inputs)
     if not enlarged or mode == "graph":
         return graph(*inputs)
     counts = [inputs[i].shape[0] for i in enlarged]
@@ -43,6 +41,21 @@ def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Output
             if torch.compiler.is_compiling() or not ("vmap" in str(error) or "storage" in str(error)):
                 raise
     return loop_samples(graph, inputs, enlarged)
+
+
+def samples_of(plan: BatchPlan, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """The inputs of each run that the file's own graph needs for this batch."""
+    enlarged, mode = _choose(plan, inputs)
+    counts = {len(inputs[i]) for i in enlarged}
+    if mode == "graph" or len(counts) != 1 or counts == {0}:
+        return [inputs]
+    return [[x[n : n + 1] if i in enlarged else x for i, x in enumerate(inputs)] for n in range(*counts)]
+
+
+def _choose(plan: BatchPlan, inputs: Sequence[Tensor]) -> tuple[tuple[int, ...], str]:
+    enlarged = tuple([i for i in plan.candidates if _may_be_several(inputs[i].shape[0])])
+    modes = [mode for key, mode in plan.modes if key == enlarged]
+    return enlarged, modes[0] if modes else plan.otherwise
 
 
 def _may_be_several(count: int) -> bool:

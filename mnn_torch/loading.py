@@ -1,7 +1,9 @@
 """Opening a ``.mnn`` file as a module."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO, Literal
 
 import torch
@@ -20,6 +22,19 @@ MissingWeights = Literal["error", "random"]
 Batching = Literal["samples", "graph"]
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the cycle collector, which would walk the growing graph again and again and free nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def load(
     source: str | os.PathLike[str] | bytes | BinaryIO,
     *,
@@ -69,7 +84,7 @@ def import_file(file: ModelFile, options: Options) -> Model:
             imported = convert(file.net, *options)
         except MNNError as error:
             raise MNNError(f"{file.name}: {error}") from error
-        return Model(imported, Source(file.name, file.net, file.external, options)).eval()
+        return Model(imported, Source(file.name, file.net, file.external, options, file.path)).eval()
 
 
 def supported_ops() -> frozenset[str]:

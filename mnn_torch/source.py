@@ -1,7 +1,11 @@
 """The file that a model came from, kept so that the model can be saved when that file is gone."""
 
+import copy
 import functools
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,16 +30,32 @@ class Source:
     Float32 weights that became parameters are left out: the parameters hold the same numbers.
     """
 
-    def __init__(self, name: str, net: Net, external: bool, options: Options) -> None:
+    def __init__(
+        self, name: str, net: Net, external: bool, options: Options, path: Path | None = None
+    ) -> None:
         self.name, self.net, self.external, self.options = name, net, external, options
+        self.path = path and str(path)
+        self.released: dict[Origin, tuple[int, int]] = {}
+        """The length and the checksum of each array that was left out."""
 
     def release(self, origins: Iterable[Origin]) -> None:
         """Drop the float32 weights at ``origins``, and let go of the buffer that the file was read from."""
         for origin in origins:
             holder, field = _float32_field(op_at(self.net, origin), origin.field)
-            if holder is not None:
+            if holder is not None and len(array := getattr(holder, field)):
+                self.released[origin] = len(array), zlib.crc32(np.ascontiguousarray(array).data)
                 setattr(holder, field, np.empty(0, np.float32))
         _own_arrays(self.net)
+
+    def restored(self, arrays: Mapping[Origin, np.ndarray]) -> Net:
+        """A copy of the records, with these flat arrays in the place of released ones."""
+        subgraphs = [replace(graph, nodes=list(map(copy.copy, graph.nodes))) for graph in self.net.subgraphs]
+        net = replace(self.net, oplists=list(map(copy.copy, self.net.oplists)), subgraphs=subgraphs)
+        for op in {(origin.graph, origin.op): op_at(net, origin) for origin in arrays}.values():
+            op.main = copy.deepcopy(op.main)
+        for origin, array in arrays.items():
+            setattr(*_float32_field(op_at(net, origin), origin.field), array)
+        return net
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

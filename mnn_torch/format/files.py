@@ -29,6 +29,7 @@ class ModelFile:
     """Bytes in the model and in the side files that it used."""
     external: bool
     """Whether weights came from a side file."""
+    path: Path | None = None
 
 
 def open_model(source: Source) -> ModelFile:
@@ -47,7 +48,7 @@ def open_model(source: Source) -> ModelFile:
         raise MNNError(f"{name}: {error}") from None
     except OSError as error:
         raise MNNError(f"{name}: cannot be read: {error.strerror or error}") from error
-    return ModelFile(net, name, size, external)
+    return ModelFile(net, name, size, external, path and path.absolute())
 
 
 def _path(source: Source) -> Path | None:

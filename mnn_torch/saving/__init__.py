@@ -42,7 +42,7 @@ def save(
     """
     if weights not in _STORAGES:
         raise ValueError(f"weights must be 'original', 'float32', 'fp16' or 2 to 8 bits, got {weights!r}")
-    imported = _unwrap(model)
+    imported = unwrap(model)
     name = printable(os.fspath(path), 1000)
     try:
         with torch.no_grad():
@@ -57,13 +57,14 @@ def save(
     return SaveReport(name, size, layers, output_error)
 
 
-def _unwrap(model: nn.Module) -> Model:
+def unwrap(model: nn.Module) -> Model:
+    """The imported model inside DDP or ``torch.compile``."""
     while not isinstance(model, Model):
         parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         inner = getattr(model, "module" if parallel else "_orig_mod", None)
         if inner is None:
             raise TypeError(
-                f"save takes a model from mnn_torch.load, got {type(model).__name__}. If that holds one, "
+                f"expected a model from mnn_torch.load, got {type(model).__name__}. If that holds one, "
                 "pass it alone; any other module goes to ONNX and through MNN's converter"
             )
         model = inner

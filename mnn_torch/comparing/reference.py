@@ -1,0 +1,71 @@
+"""MNN's side of a comparison: which file it runs, and reading its tensors."""
+
+import os
+import tempfile
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..format.schema import Net, Op, OpType, QuantizedFloatParam
+from ..importer.program import Program
+from ..importer.values import Origin
+from ..model import Model
+from ..runtime import MNNProcess, jobs
+from ..saving.atomic import write_model
+from ..saving.records import gathered
+
+
+def original_net(model: Model) -> tuple[Net, dict[Origin, str]]:
+    """The model's file, with the float32 weights that only the parameters hold put back.
+
+    Also returns the names of those that are no longer the file's. A removed or resized one is given zeros.
+    """
+    values, changed = {}, {}
+    names = {
+        origin: f"{prefix}.{name}".lstrip(".")
+        for prefix, program in model.named_modules()
+        if isinstance(program, Program)
+        for name, origin in program.origins.items()
+    }
+    for origin, (size, checksum) in model.source.released.items():
+        found: Any = model
+        for part in names.get(origin, "").split("."):
+            found = getattr(found, part, None)
+        fits = isinstance(found, Tensor) and found.numel() == size
+        tensor = gathered(found) if fits else torch.zeros(size, device="cpu")
+        values[origin] = tensor.to("cpu", torch.float32).reshape(-1).contiguous().numpy()
+        if not fits or (tensor.itemsize >= 4 and zlib.crc32(values[origin].data) != checksum):
+            changed[origin] = names.get(origin, origin.graph)
+    return model.source.restored(values), changed
+
+
+def run_in_mnn(
+    process: MNNProcess, net: Net, inputs: Mapping[str, Tensor], names: Sequence[str], int8: Collection[str]
+) -> dict[str, Tensor]:
+    """The tensors with these names. Those in ``int8`` come as floats, since the binding cannot read them."""
+    net = replace(net, oplists=list(net.oplists), tensor_name=list(net.tensor_name))
+    asked = [_as_floats(net, name) if name in int8 else name for name in names]
+    arrays = {name: (x.float() if x.is_floating_point() else x).cpu().numpy() for name, x in inputs.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder, "model.mnn"), net, None)
+        process.call(os.chdir, folder)  # MNN then never sees a path that it may be unable to decode.
+        results = process.call(jobs.run, "model.mnn", arrays, asked)
+        process.call(os.chdir, tempfile.gettempdir())
+    return {name: torch.from_numpy(results[key]) for name, key in zip(names, asked, strict=True)}
+
+
+def _as_floats(net: Net, name: str) -> str:
+    """Append a cast of an int8 tensor, and return its name."""
+    alias, table = f"{name}__as_floats", QuantizedFloatParam(tensor_scale=np.ones(1, np.float32))
+    source, target = net.tensor_name.index(name), len(net.tensor_name)
+    net.tensor_name.append(alias)
+    net.oplists.append(
+        Op(type=OpType.Int8ToFloat, main=table, name=alias, input_indexes=(source,), output_indexes=(target,))
+    )
+    return alias

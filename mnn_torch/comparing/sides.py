@@ -1,0 +1,144 @@
+"""The two sides of a comparison, and their distances on one set of inputs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..format import MNNError, open_model
+from ..format.errors import printable
+from ..format.files import Source as FileSource
+from ..format.ports import output_names
+from ..format.schema import Net
+from ..importer.specs import input_specs
+from ..importer.values import Origin
+from ..loading import import_file
+from ..model import Model
+from ..runtime import MNNProcess, MNNRuntimeError
+from ..saving.edits import check_edits
+from ..saving.records import updated_net
+from ..source import Options
+from .defects import known_defect
+from .distance import Distance, distance
+from .reference import original_net, run_in_mnn
+from .trace import Trace
+
+
+class Measures(NamedTuple):
+    """Distances by tensor name."""
+
+    accumulated: dict[str, Distance]
+    local: dict[str, Distance]
+    outputs: dict[str, Distance]
+
+
+class Sides:
+    """A module for torch and a file for MNN."""
+
+    def __init__(self, model: Model | FileSource, against: FileSource | None) -> None:
+        self.notes: list[str] = []
+        self.changed: dict[Origin, str] = {}
+        """Weights that differ from the source's, when MNN has to run the module's own."""
+        if isinstance(model, Model):
+            self.model, (original, changed) = model, original_net(model)
+            self.net = _with_new_widths(model) or original
+            if against is None and model.source.path and os.path.isfile(model.source.path):
+                against = model.source.path
+            elif against is None:
+                self.changed = changed
+                self.notes.append("The source is not on disk, so MNN ran a file rebuilt from the module.")
+        else:
+            file = open_model(model)
+            self.model, self.net, original = import_file(file, Options()), file.net, file.net
+        other = None if against is None else open_model(against)
+        self.name, self.reference = (other.name, other.net) if other else (self.model.source.name, original)
+        self.inputs, self.outputs = self._paired_inputs(), self._paired_outputs()
+
+    def _paired_inputs(self) -> list[int]:
+        """For each input of the reference, the position of the model's."""
+        ours, theirs = (
+            [x.name for x in specs] for specs in (self.model.input_specs, input_specs(self.reference))
+        )
+        if len(ours) != len(theirs):
+            raise MNNError(f"{self.name} takes {len(theirs)} inputs, but the model takes {len(ours)}")
+        return [ours.index(name) for name in theirs] if set(ours) == set(theirs) else list(range(len(ours)))
+
+    def _paired_outputs(self) -> dict[str, str]:
+        """The reference's name for each output of the model."""
+        ours, theirs = [spec.name for spec in self.model.output_specs], output_names(self.reference)
+        written = {self.reference.tensor_name[i] for op in self.reference.oplists for i in op.output_indexes}
+        if missing := [name for name in ours if name not in written]:
+            if len(ours) != len(theirs):
+                raise MNNError(
+                    f"{self.name} has no tensor named '{printable(missing[0])}', an output of the model"
+                )
+            return dict(zip(ours, theirs, strict=True))
+        return {name: name for name in ours}
+
+    def trace(self, inputs: Sequence[Tensor]) -> None:
+        """Import both sides for inputs of these shapes."""
+        self.ours = self.theirs = Trace(self.net, self.model.input_specs, inputs, list(self.outputs))
+        self.ours.adopt(self.model)
+        if self.reference is not self.net:
+            given = [inputs[i] for i in self.inputs]
+            self.theirs = Trace(
+                self.reference, input_specs(self.reference), given, list(self.outputs.values())
+            )
+        # Integer codes on one side and real values on the other have no common unit.
+        self.shared = [
+            name
+            for name, tap in self.ours.taps.items()
+            if name in self.theirs.taps and self.theirs.taps[name].value.dtype == tap.value.dtype
+        ]
+        if unmatched := len(self.ours.taps) - len(self.shared):
+            self.notes.append(
+                f"{unmatched} tensors have no match by name; their errors count for the next layer."
+            )
+
+    def measure(
+        self, process: MNNProcess, inputs: Sequence[Tensor], actual: Mapping[str, Tensor]
+    ) -> Measures:
+        """Run both sides. Asking MNN for more tensors can change its results, so the outputs get their own run."""
+        given = {
+            spec.name: inputs[i] for spec, i in zip(input_specs(self.reference), self.inputs, strict=True)
+        }
+        int8 = {name for name, tap in self.theirs.taps.items() if tap.value.dtype == torch.int8}
+        try:
+            plain = run_in_mnn(
+                process, self.reference, given, list(dict.fromkeys(self.outputs.values())), int8
+            )
+        except MNNRuntimeError as error:
+            raise MNNRuntimeError(f"{self.name}: {error}{self._suspect()}") from None
+        expected = {ours: plain[theirs] for ours, theirs in self.outputs.items()}
+        outputs = (
+            {} if self.ours.is_random else {name: distance(actual[name], x) for name, x in expected.items()}
+        )
+        computed = [name for name in self.shared if not self.theirs.taps[name].value.is_static]
+        for names in filter(None, dict.fromkeys(map(tuple, (self.shared, computed)))):
+            try:
+                expected |= run_in_mnn(process, self.reference, given, names, int8)
+                break
+            except MNNRuntimeError as error:
+                failure = error
+        else:
+            if self.shared:
+                self.notes.append(f"Only the outputs are compared. Asked for every tensor, {failure}")
+        accumulated, local = (self.ours.measure(inputs, expected, refeed=refeed) for refeed in (False, True))
+        return Measures(accumulated, local, outputs)
+
+    def _suspect(self) -> str:
+        for step in self.theirs.steps.values():
+            if cause := known_defect(step):
+                return f"; {step.op.type.name} layer '{printable(step.name)}' may meet {cause}"
+        return ""
+
+
+def _with_new_widths(model: Model) -> Net | None:
+    """The file that saving would write, if a layer was replaced by one of another width."""
+    try:
+        resized = check_edits(model)
+        return updated_net(model, resized, None) if resized else None
+    except MNNError:
+        return None  # An edit that no file can hold is still compared, inside the original graph.

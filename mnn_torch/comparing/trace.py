@@ -1,0 +1,135 @@
+"""A model's graph with every layer's result in view, and runs of it that are measured against MNN's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ..format.schema import Net, Op, OpType
+from ..importer.convert import start_walk
+from ..importer.lowerings.tensor_arrays import Array
+from ..importer.program import Program
+from ..importer.quantized import codes
+from ..importer.quantized.plan import MOVES
+from ..importer.specs import TensorSpec
+from ..importer.values import Value
+from ..importer.walk import Walk, layer_name
+from ..model import Model
+from .distance import Distance, distance
+
+_STORED = (OpType.Const, OpType.TrainableParam)
+_RANDOM = (OpType.RandomUniform, OpType.RandomNormal)
+
+
+class Step(NamedTuple):
+    """An op of the main graph as it was imported."""
+
+    name: str
+    identifier: str
+    op: Op
+    inputs: list[Value]
+    outputs: list[Value]
+    int8: bool
+
+
+class Tap(NamedTuple):
+    """A tensor that can be compared."""
+
+    position: int
+    node: fx.Node
+    value: Value
+    rounding: float
+    """The distance between its neighbouring values if it is quantised, else 0."""
+
+
+class Trace:
+    """The part of ``net`` that computes ``outputs``, imported with no rewrites at these inputs' shapes."""
+
+    def __init__(
+        self, net: Net, specs: Sequence[TensorSpec], inputs: Sequence[Tensor], outputs: Sequence[str]
+    ) -> None:
+        walk = start_walk(net, specs, [tuple(x.shape) for x in inputs], random_weights=True)
+        written = {net.tensor_name[index]: index for op in net.oplists for index in op.output_indexes}
+        walk.run(written[name] for name in outputs)
+        self.steps = {position: _step(walk, position) for position in walk.lowered}
+        self.taps = _taps(walk, outputs)
+        self.is_quantised = any(step.int8 for step in self.steps.values())
+        self.is_random = any(step.op.type in _RANDOM for step in self.steps.values())
+        parts = walk.b.finish([tap.node for tap in self.taps.values()])
+        parts.graph.output_node().args = (None,)  # So that a run lets go of each result after its last use.
+        self.program = Program(parts.graph, parts.attributes, parts.origins).eval()
+
+    def adopt(self, model: Model) -> None:
+        """Compute with the layers and parameters that ``model`` has now, on its device and in its dtype."""
+        self.program.to(model._anchor)
+        for name in (*self.program._modules, *self.program._parameters):
+            if (own := getattr(model, name, None)) is not None:
+                delattr(self.program, name)
+                setattr(self.program, name, own)
+
+    def measure(
+        self, inputs: Sequence[Tensor], expected: Mapping[str, Tensor], *, refeed: bool
+    ) -> dict[str, Distance]:
+        """Each tensor's distance from ``expected``. With ``refeed``, later layers get the expected one."""
+        run = _Run(self, expected, refeed)
+        try:
+            run.run(*inputs)
+        except (RuntimeError, ValueError, IndexError):
+            # Past a divergence, MNN's tensors and ours need not fit together.
+            if not refeed or not any(found.error for found in run.found.values()):
+                raise
+        return run.found
+
+
+class _Run(fx.Interpreter):
+    def __init__(self, trace: Trace, expected: Mapping[str, Tensor], refeed: bool) -> None:
+        super().__init__(trace.program)
+        self.extra_traceback = False
+        self.trace, self.expected, self.refeed = trace, expected, refeed
+        self.found: dict[str, Distance] = {}
+        self.names = defaultdict(list)
+        for name, tap in trace.taps.items():
+            if name in expected:
+                self.names[tap.node].append(name)
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        for name in self.names.get(n, ()):
+            expected = self.expected[name]
+            drawn = self.trace.steps[self.trace.taps[name].position].op.type in _RANDOM
+            if not drawn:
+                self.found[name] = distance(result, expected)
+            if (self.refeed or drawn) and result.shape == expected.shape:
+                result = expected.to(result)
+        return result
+
+
+def _step(walk: Walk, position: int) -> Step:
+    op, (inputs, outputs), plan = walk.ops[position], walk.lowered[position], walk.dispatch.plan
+    annotated = plan is not None and any(index in plan.grids for index in op.output_indexes)
+    int8 = annotated or any(x.dtype == torch.int8 or codes.has_twin(x) for x in (*inputs, *outputs))
+    return Step(layer_name(op, walk.tensors), walk.names[position], op, inputs, outputs, int8)
+
+
+def _taps(walk: Walk, outputs: Sequence[str]) -> dict[str, Tap]:
+    """The tensors that MNN can be asked for by name. Of one that is written twice, it has the last value."""
+    plan, uses = walk.dispatch.plan, Counter(walk.tensors)
+    last = {index: position for position, op in enumerate(walk.ops) for index in op.output_indexes}
+    taps = {}
+    for position, (_, results) in walk.lowered.items():
+        op = walk.ops[position]
+        if op.type in _STORED or any(isinstance(x, Array) for x in results):
+            continue
+        for index, x in zip(op.output_indexes, results, strict=False):
+            name = walk.tensors[index]
+            # In an annotated graph, asking for a view makes MNN copy it, and the copy may round.
+            view = plan is not None and op.type in MOVES and name not in outputs
+            if view or last[index] != position or uses[name] > 1:
+                continue
+            grid = plan.grids.get(index) if plan else None
+            rounding = 1.0 if x.dtype in codes.BYTES else abs(grid.scale) if grid else 0.0
+            node = walk.b.node(codes.codes_of(walk.b, x) if codes.has_twin(x) else x)
+            taps[name] = Tap(position, node, x, rounding)
+    return taps
