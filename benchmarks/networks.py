@@ -1,16 +1,9 @@
 """Networks for the benchmarks, in plain torch with seeded random weights, and their ``.mnn`` files."""
 
-import os
-import tempfile
-import warnings
-from pathlib import Path
-
 import torch
 from torch import nn
 
-from mnn_torch.runtime import MNNProcess, jobs
-
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mnn-torch" / "benchmarks"
+from benchmarks.cache import convert_once
 
 
 def conv_bn(inputs, outputs, kernel, stride=1, groups=1):
@@ -52,16 +45,6 @@ def thin_resnet(blocks):
 
 def converted(name, build, shape):
     """The path of ``build()`` as MNN's converter writes it, with the input "x". It is made once."""
-    path = CACHE / f"{name}.mnn"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        torch.manual_seed(0)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            source, target = Path(folder, "model.onnx"), Path(folder, "model.mnn")
-            example = (torch.rand(shape),)
-            torch.onnx.export(build().eval(), example, source, input_names=["x"], dynamo=False)
-            with MNNProcess(timeout=900) as process:
-                process.call(jobs.convert, str(source), str(target))
-            target.replace(path)
-    return path
+    example = torch.rand(shape)
+    torch.manual_seed(0)
+    return convert_once(name, build, {"x": example})

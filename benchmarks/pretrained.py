@@ -6,7 +6,6 @@ needs the ``pretrained`` extra, and fills ``~/.cache/mnn-torch/models``. Batch a
 """
 
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from tests.oracle import convert_torch
-
-CACHE = Path.home() / ".cache" / "mnn-torch" / "models"
+from benchmarks.cache import convert_once
 
 
 def _image(batch: int = 1) -> dict[str, Tensor]:
@@ -81,18 +78,11 @@ def source_model(name: str) -> nn.Module:
 
 def converted(name: str) -> Path:
     """The path of the model's ``.mnn`` file. Its ``.onnx`` file lies beside it."""
-    target = CACHE / f"{name}.mnn"
-    if not target.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        entry = MODELS[name]
-        inputs = entry.inputs(2)
-        axes = {key: dict(enumerate(entry.free_axes)) for key in (*inputs, "output")}
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder, torch.no_grad():
-            draft = Path(folder, target.name)
-            convert_torch(source_model(name), inputs, draft, output_names=["output"], dynamic_axes=axes)
-            draft.with_suffix(".onnx").replace(target.with_suffix(".onnx"))
-            draft.replace(target)
-    return target
+    entry = MODELS[name]
+    inputs = entry.inputs(2)
+    axes = {key: dict(enumerate(entry.free_axes)) for key in (*inputs, "output")}
+    options = {"output_names": ["output"], "dynamic_axes": axes, "opset_version": 17}
+    return convert_once(name, lambda: source_model(name), inputs, **options)
 
 
 if __name__ == "__main__":
