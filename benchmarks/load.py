@@ -1,6 +1,6 @@
 """Time loading a 100 MB ResNet-50 and running it once, beside MNN, and how loading grows with the op count.
 
-    python benchmarks/load.py [--threads 2] [--rounds 5] [--cpu-time]
+    python -m benchmarks.load [--threads 2] [--rounds 5] [--cpu-time]
 
 Every measurement is the first load in a new process, with the imports done and the file in the page cache.
 Memory is the growth of the peak resident size. It needs Linux, MNN and onnx.
@@ -86,8 +86,7 @@ def main():
     if args.child:
         return measure(*json.loads(args.child))
 
-    import networks
-
+    from benchmarks import networks
     from mnn_torch.format import read
 
     settings = args.threads, args.cpu_time
