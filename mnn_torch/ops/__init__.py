@@ -1,11 +1,11 @@
 """MNN's operators as functions and modules."""
 
-from mnn_torch.ops.channel_scale import Scale, scale
-from mnn_torch.ops.depth_space import DepthToSpace, SpaceToDepth, depth_to_space, space_to_depth
-from mnn_torch.ops.image import ImageProcess, Preprocessing, image_process, map_boxes, map_points
-from mnn_torch.ops.interpolation import Interp, Resize, interp, resize
-from mnn_torch.ops.layout import ConvertTensor, convert_tensor, pack_nc4hw4, unpack_nc4hw4
-from mnn_torch.ops.space_batch import (
+from .channel_scale import Scale, scale
+from .depth_space import DepthToSpace, SpaceToDepth, depth_to_space, space_to_depth
+from .image import ImageProcess, Preprocessing, image_process, map_boxes, map_points
+from .interpolation import Interp, Resize, interp, resize
+from .layout import ConvertTensor, convert_tensor, pack_nc4hw4, unpack_nc4hw4
+from .space_batch import (
     BatchToSpaceND,
     SpaceBatch,
     SpaceToBatchND,

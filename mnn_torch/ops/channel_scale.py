@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from mnn_torch.ops.checks import check_choice, check_count
-from mnn_torch.ops.layout import Layout
-from mnn_torch.ops.tracing import is_eager
+from .checks import check_choice, check_count
+from .layout import Layout
+from .tracing import is_eager
 
 
 def scale(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: Layout = "NCHW") -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import SymInt
 
-from mnn_torch.ops.tracing import holds
+from .tracing import holds
 
 
 def check_choice(name: str, value: object, choices: Any) -> None:

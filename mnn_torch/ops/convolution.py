@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mnn_torch.ops.tracing import known
+from .tracing import known
 
 
 def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mnn_torch.ops.checks import check_choice, check_count
-from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
-from mnn_torch.ops.tracing import channels_innermost, holds
+from .checks import check_choice, check_count
+from .layout import Layout, from_nchw, to_nchw
+from .tracing import channels_innermost, holds
 
 DepthMode = Literal["DCR", "CRD"]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mnn_torch.ops.checks import check_choice, check_count
-from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
-from mnn_torch.ops.resample import resample
-from mnn_torch.ops.sampling import Coordinates, Mode, scaled_size
-from mnn_torch.ops.tracing import holds
+from .checks import check_choice, check_count
+from .layout import Layout, from_nchw, to_nchw
+from .resample import resample
+from .sampling import Coordinates, Mode, scaled_size
+from .tracing import holds
 
 Size = int | Sequence[int] | None
 Factor = float | Sequence[float] | None

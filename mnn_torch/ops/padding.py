@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mnn_torch.ops.checks import check_choice
-from mnn_torch.ops.tracing import holds, known
+from .checks import check_choice
+from .tracing import holds, known
 
 PadMode = Literal["constant", "reflect", "symmetric", "edge"]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from mnn_torch.ops.convolution import span
-from mnn_torch.ops.pooling import PoolAxis
+from .convolution import span
+from .pooling import PoolAxis
 
 Pair = tuple[int, int]
 

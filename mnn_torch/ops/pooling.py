@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mnn_torch.ops.tracing import holds, is_static
+from .tracing import holds, is_static
 
 Rounding = Literal["floor", "ceil", "same"]
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
-from mnn_torch.ops.sampling import Coordinates, Mode, Step, float32, scaled_size, source_positions, taps
-from mnn_torch.ops.tracing import channels_innermost, exporting_onnx, holds, is_eager, is_static, known
+from .layout import Layout, from_nchw, to_nchw
+from .sampling import Coordinates, Mode, Step, float32, scaled_size, source_positions, taps
+from .tracing import channels_innermost, exporting_onnx, holds, is_eager, is_static, known
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mnn_torch.ops.tracing import exporting_onnx, is_static, specialised
+from .tracing import exporting_onnx, is_static, specialised
 
 Mode = Literal["nearest", "nearest_round", "bilinear", "bicubic"]
 Coordinates = Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel", "tf_half_pixel"]

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mnn_torch.ops.checks import check_choice, check_count
-from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
-from mnn_torch.ops.tracing import channels_innermost, holds, is_eager, known
+from .checks import check_choice, check_count
+from .layout import Layout, from_nchw, to_nchw
+from .tracing import channels_innermost, holds, is_eager, known
 
 Direction = Literal["space_to_batch", "batch_to_space"]
 Blocks = Sequence[int] | Tensor

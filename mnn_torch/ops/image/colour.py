@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mnn_torch.ops.checks import check_choice
-from mnn_torch.ops.image.rounding import round_down, straight_through
+from ..checks import check_choice
+from .rounding import round_down, straight_through
 
 SourceFormat = Literal["RGB", "BGR", "RGBA", "BGRA", "GRAY", "YUV_NV21", "YUV_NV12", "YUV_I420"]
 DestFormat = Literal[

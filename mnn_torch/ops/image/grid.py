@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mnn_torch.ops.image.matrices import FixedMatrix, Size, is_separable, matrix_tensor, project
-from mnn_torch.ops.image.rounding import is_compiling, is_exporting, is_tracked, straight_through, widen
+from .matrices import FixedMatrix, Size, is_separable, matrix_tensor, project
+from .rounding import is_compiling, is_exporting, is_tracked, straight_through, widen
 
 RUN = 512
 # Each end of a run is cut at most once an axis; rounding at a corner can ask for one cut more.

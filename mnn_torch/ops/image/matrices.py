@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mnn_torch.ops.checks import check_choice
+from ..checks import check_choice
 
 MatrixName = Literal["stretch", "identity", "letterbox", "center_crop"]
 Matrix = MatrixName | Tensor | Sequence[float] | Sequence[Sequence[float]]

@@ -8,10 +8,10 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from mnn_torch.ops.checks import check_choice
-from mnn_torch.ops.image.matrices import Size
-from mnn_torch.ops.image.process import ImageProcess
-from mnn_torch.ops.image.settings import PerChannel, Settings, parse_size, per_channel
+from ..checks import check_choice
+from .matrices import Size
+from .process import ImageProcess
+from .settings import PerChannel, Settings, parse_size, per_channel
 
 Interpolation = Literal["bilinear", "nearest", "nearest-exact"]
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mnn_torch.ops.image import colour, upright
-from mnn_torch.ops.image.colour import DestFormat, SourceFormat
-from mnn_torch.ops.image.grid import make_grid
-from mnn_torch.ops.image.matrices import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
-from mnn_torch.ops.image.sampling import sample
-from mnn_torch.ops.image.settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
-from mnn_torch.ops.layout import Layout, from_nchw, to_nchw
+from ..layout import Layout, from_nchw, to_nchw
+from . import colour, upright
+from .colour import DestFormat, SourceFormat
+from .grid import make_grid
+from .matrices import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
+from .sampling import sample
+from .settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
 
 Images = Tensor | Sequence[Tensor]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mnn_torch.ops.image.grid import Grid
-from mnn_torch.ops.image.rounding import is_tracked, round_half_up, straight_through, widen
+from .grid import Grid
+from .rounding import is_tracked, round_half_up, straight_through, widen
 
 
 def sample(x: Tensor, grid: Grid, bilinear: bool, fill: float, smooth: bool, dtype: torch.dtype) -> Tensor:

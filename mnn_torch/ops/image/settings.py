@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mnn_torch.ops.checks import check_choice
-from mnn_torch.ops.image import colour
-from mnn_torch.ops.image.matrices import FixedMatrix, Size
-from mnn_torch.ops.layout import Layout
+from ..checks import check_choice
+from ..layout import Layout
+from . import colour
+from .matrices import FixedMatrix, Size
 
 Filter = Literal["bilinear", "nearest"]
 Wrap = Literal["clamp", "zero"]

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mnn_torch.ops.image.grid import cached_grid, is_real, lasting
-from mnn_torch.ops.image.matrices import FixedMatrix, Size, is_separable
-from mnn_torch.ops.image.rounding import ALMOST_HALF, is_compiling, round_half_up
-from mnn_torch.ops.image.sampling import blend, taps
-from mnn_torch.ops.image.settings import Settings
+from .grid import cached_grid, is_real, lasting
+from .matrices import FixedMatrix, Size, is_separable
+from .rounding import ALMOST_HALF, is_compiling, round_half_up
+from .sampling import blend, taps
+from .settings import Settings
 
 # Values that one thread converts at a time: enough to hide the cost of a call, few enough for the cache.
 _BAND = 52_000

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mnn_torch.ops.quantized.rounding import Float32Buffers, Grid, round_through_, scale_, shift_, to_steps
-from mnn_torch.ops.sampling import float32
+from ..sampling import float32
+from .rounding import Float32Buffers, Grid, round_through_, scale_, shift_, to_steps
 
 Form = Literal["float_bias", "integer_bias", "tflite"]
 """How the file stores a layer: with ``quanParameter``, with ``symmetricQuan`` alone, or as TFLite's uint8."""

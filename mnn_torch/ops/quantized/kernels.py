@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mnn_torch.ops.channel_scale import Scale, scale
-from mnn_torch.ops.pooling import PoolAxis
-from mnn_torch.ops.quantized.rounding import (
+from ..channel_scale import Scale, scale
+from ..pooling import PoolAxis
+from ..sampling import Coordinates, source_positions, taps
+from .rounding import (
     Grid,
     quantize,
     reciprocal,
@@ -17,7 +18,6 @@ from mnn_torch.ops.quantized.rounding import (
     to_steps,
     with_gradient_of,
 )
-from mnn_torch.ops.sampling import Coordinates, source_positions, taps
 
 RangeMode = Literal["MIN_COMBINED", "MIN_FIRST", "SCALED"]
 

@@ -7,8 +7,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
-from mnn_torch.ops.sampling import float32
-from mnn_torch.ops.tracing import is_eager
+from ..sampling import float32
+from ..tracing import is_eager
 
 Rounding = Literal["away", "even", "trunc", "floor"]
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mnn_torch.ops.quantized.convolution import Int8Conv2d, Integers
-from mnn_torch.ops.quantized.rounding import Grid, quantize, reciprocal, round_through_
+from .convolution import Int8Conv2d, Integers
+from .rounding import Grid, quantize, reciprocal, round_through_
 
 _POINTS = (0, 1, -1, 2, -2)
 _DIVISORS = {4: (1, 2, 2, 1), 6: (4, -6, -6, 24, 24, 1)}
