@@ -96,12 +96,13 @@ def assert_clean_on_meta(model, inputs):
         patch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
         outputs, gradients = forward_and_backward(model, inputs)
     assert all(x.is_meta for x in (*outputs, *gradients))
-    assert not dispatched.on_host
-    assert not uploads.calls
+    assert not dispatched.on_host, dispatched.on_host
+    assert not uploads.calls, uploads.calls
     assert_runs_on_mps(dispatched)
     return outputs
 
 
 def assert_runs_on_mps(dispatched):
-    assert not dispatched.float64
-    assert [op for op in sorted(dispatched.ops) if not has_mps_kernel(op)] == []
+    assert not dispatched.float64, dispatched.float64
+    missing = [op for op in sorted(dispatched.ops) if not has_mps_kernel(op)]
+    assert not missing, missing

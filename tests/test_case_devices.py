@@ -63,7 +63,13 @@ def test_meta(case):
 
 @each_case(lambda case: case.parity_only or case.data_dependent)
 def test_mps_kernels(case):
-    """The rows that ``test_meta`` leaves out, on the CPU."""
+    """The rows that ``test_meta`` leaves out. Those that read their tensors' values run on the CPU."""
+    if not case.data_dependent:
+        try:
+            devices.assert_clean_on_meta(case.model(), case.inputs())
+            return
+        except (RuntimeError, NotImplementedError) as error:
+            assert "meta" in str(error).lower()
     model, inputs = case.model(), case.inputs()
     with devices.Dispatched() as dispatched, torch.backends.mkldnn.flags(enabled=False):
         devices.forward_and_backward(model, inputs)
