@@ -5,7 +5,7 @@ import functools
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -61,7 +61,8 @@ class Source:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"net": write(self.net)}  # The file format is the one form that never changes.
+        # The file format is the one form that never changes. A pickle travels, so it names no folder.
+        return vars(self) | {"net": write(self.net), "name": PurePath(self.name).name, "path": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, net=read(state["net"]))

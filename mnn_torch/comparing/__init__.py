@@ -41,7 +41,7 @@ def compare(
     """Run a model in torch and in the real MNN runtime, and compare them layer by layer.
 
     Args:
-        model: A path or bytes, or an imported model, which runs with the weights, layers and device it has now.
+        model: A path or bytes, or an imported model, which runs with its present weights, layers and device.
         inputs: A tensor or array, several in order, or a dict by name. By default, ``example_inputs()``.
         against: The file for MNN to run, such as a quantised or a saved copy. By default, the model's source.
         tolerance: The error allowed, as a share of a tensor's largest magnitude: 1e-3, or more for a model in
@@ -145,7 +145,7 @@ def _outputs(sides: Sides, runs: Sequence[Measures], tolerance: float) -> tuple[
     for name in runs[0].outputs:
         error = max(run.outputs[name].error for run in runs)
         cosine = min(run.outputs[name].cosine for run in runs)
-        # One step of difference in an int8 layer grows in the next ones, so only the direction can be asked for.
+        # A difference of one step grows in the next int8 layers, so only the direction can be asked for.
         close = error <= tolerance or (sides.ours.is_quantised and cosine >= _INT8_COSINE)
         outputs.append(OutputResult(name, error, cosine, not close))
     return tuple(outputs)

@@ -1,175 +1,185 @@
-"""The cases that the operator catalogue lists as broken in MNN 3.6.1, as tests on an op and its inputs."""
-
-from collections.abc import Callable
-from typing import Any
+"""The cases that the operator catalogue lists as broken in MNN 3.6.1, by page."""
 
 import torch
 
-from ..format.blobs import blob_array
+from ..format.decode import code_bits
+from .conditions import (
+    Test,
+    always,
+    batched,
+    begins_early,
+    binary,
+    crosses_nhwc,
+    floats,
+    given,
+    int8,
+    lacks_scales,
+    mirrors_too_far,
+    misplaces_blocks,
+    pads_many_axes,
+    scrambles_axes,
+    shape,
+    steps_back,
+    tagged,
+    transposes_a_vector,
+)
 from .trace import Step
 
-Test = Callable[[Any, Step], object]
-"""Takes the op's parameter table and the step. One that reads a field which the op lacks does not apply."""
-
-
-def _always(p: Any, s: Step) -> bool:
-    return True
-
-
-def _given(s: Step, position: int) -> list[Any]:
-    """The numbers in an input, if it is there and constant."""
-    known = s.inputs[position].const if position < len(s.inputs) else None
-    return [] if known is None else known.flatten().tolist()
-
-
-def _shape(s: Step, position: int = 0) -> torch.Size:
-    return s.inputs[position].meta.shape
-
-
-def _tagged(*layouts: str) -> Test:
-    return lambda p, s: s.inputs[0].layout in layouts
-
-
-def _binary(names: str, also: Test = _always) -> Test:
-    return lambda p, s: p.op_type.name in names.split() and also(p, s)
-
-
-def _int8(p: Any, s: Step) -> bool:
-    return s.int8
-
-
-def _floats(p: Any, s: Step) -> bool:
-    return s.inputs[0].dtype.is_floating_point
-
-
-def _batched(p: Any, s: Step) -> bool:
-    return _shape(s)[0] > 1
-
-
-def _crosses_nhwc(p: Any, s: Step) -> bool:
-    return (s.inputs[0].layout == "NHWC") != (s.outputs[0].layout == "NHWC")
-
-
-def _misplaces_blocks(p: Any, s: Step) -> bool:
-    if len(s.inputs) == 3:
-        blocks, leading = _given(s, 1), _given(s, 2)[::2]
-    else:
-        blocks, leading = (
-            blob_array(p.block_shape).ravel().tolist(),
-            blob_array(p.padding).ravel().tolist()[::2],
-        )
-    space = s.inputs[0] if s.op.type.name == "SpaceToBatchND" else s.outputs[0]
-    if space.layout == "NHWC" and len(space.meta) > 1:
-        return True
-    if len(blocks) == len(leading) == 2:
-        return bool(leading[0] % blocks[0]) or leading[1] != leading[0] // blocks[0] * blocks[1]
-    return not (len(blocks) == 1 and space.meta.ndim == 3 and leading == [0])
-
-
-def _steps_back(p: Any, s: Step) -> bool:
-    return min(_given(s, 4 if p.from_type else 3), default=1) < 0
-
+_DROPPED = """EltwiseInt8 TfQuantizedConv2D QuantizedDepthwiseConv2D QuantizedAdd QuantizedAvgPool
+QuantizedMaxPool QuantizedLogistic QuantizedSoftmax"""
 
 # The op types, the test, and what MNN does. The first row that applies counts.
-_DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
+DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
     "int8": [
-        ("Pooling PoolInt8", lambda p, s: s.int8 and p.type.name == "MAXPOOL", "int8 max pooling takes negative codes for the largest"),
-        ("BinaryOp", _binary("MINIMUM MAXIMUM", _int8), "int8 MINIMUM and MAXIMUM ignore the output's scale"),
-        ("BinaryOp", _binary("LESS LESS_EQUAL GREATER GREATER_EQUAL EQUAL NOTEQUAL", _int8), "int8 comparisons write bytes into an int32 tensor"),
-        ("BinaryOp", lambda p, s: s.int8 and p.activation_type, "a fused int8 ReLU clamps at code 0, not at the zero point"),
-        ("Convolution ConvInt8 DepthwiseConvInt8", lambda p, s: s.int8 and p.symmetric_quan.nbits < 8, "with fewer than 8 bits it loses the bias or misreads the weights"),
-        ("FloatToInt8 Int8ToFloat", lambda p, s: len(set(p.tensor_scale)) > 1 and _batched(p, s), "on a batch it mixes up the channels' scales"),
-        ("QuantizedConcat", _always, "it copies the bytes, whatever their grids"),
+        ("Pooling PoolInt8", lambda p, s: s.int8 and p.type.name == "MAXPOOL",
+         "int8 max pooling takes negative codes for the largest"),
+        ("BinaryOp", binary("MINIMUM MAXIMUM", int8), "int8 MINIMUM and MAXIMUM ignore the output's scale"),
+        ("BinaryOp", binary("LESS LESS_EQUAL GREATER GREATER_EQUAL EQUAL NOTEQUAL", int8),
+         "int8 comparisons write bytes into an int32 tensor"),
+        ("BinaryOp", lambda p, s: s.int8 and p.activation_type,
+         "a fused int8 ReLU clamps at code 0, not at the zero point"),
+        ("Convolution ConvInt8 DepthwiseConvInt8", lambda p, s: s.int8 and p.symmetric_quan.nbits < 8,
+         "with fewer than 8 bits it loses the bias or misreads the weights"),
+        ("FloatToInt8 Int8ToFloat", lambda p, s: len(set(p.tensor_scale)) > 1 and batched(p, s),
+         "on a batch it mixes up the channels' scales"),
+        ("Convolution ConvolutionDepthwise", lambda p, s: s.int8 and code_bits(p) == 4,
+         "it misreads 4-bit weights in an int8 layer"),
+        ("ConvInt8", lacks_scales, "with quanParameter and no annotations it divides 0 by 0"),
+        ("Int8ToFloat", lambda p, s: s.inputs[0].const is not None,
+         "it reads an int8 Const as the code plus 128"),
+        (_DROPPED, always, "it no longer runs this op"),
+        ("QuantizedConcat", always, "it copies the bytes, whatever their grids"),
     ],
     "elementwise": [
-        ("BinaryOp", _binary("LESS EQUAL", _floats), "on x86, LESS and EQUAL compare the bits of floats as integers"),
-        ("BinaryOp", _binary("DIV MAX_TEMP MIN_TEMP"), "it does not run DIV, MAX_TEMP or MIN_TEMP"),
-        ("Eltwise", lambda p, s: _shape(s) != _shape(s, 1), "it reads stale memory past the end of the smaller operand"),
+        ("BinaryOp", binary("LESS EQUAL", floats),
+         "on x86, LESS and EQUAL compare the bits of floats as integers"),
+        ("BinaryOp", binary("DIV MAX_TEMP MIN_TEMP"), "it does not run DIV, MAX_TEMP or MIN_TEMP"),
+        ("Eltwise", lambda p, s: shape(s) != shape(s, 1),
+         "it reads stale memory past the end of the smaller operand"),
         ("Eltwise", lambda p, s: len(p.coeff), "it does not run with coefficients"),
     ],
     "layout": [
-        ("ConvertTensor", lambda p, s: _crosses_nhwc(p, s) and len(_shape(s)) in (3, 5, 6), "at ranks 3, 5 and 6 it permutes the shape but not the data"),
-        ("ConvertTensor", lambda p, s: _crosses_nhwc(p, s) and len(_shape(s)) == 1, "at rank 1 it gives an empty tensor"),
+        ("ConvertTensor", scrambles_axes, "at this rank it permutes the shape but not the data"),
+        ("ConvertTensor", lambda p, s: crosses_nhwc(p, s) and len(shape(s)) == 1,
+         "at rank 1 it gives an empty tensor"),
     ],
     "space": [
-        ("SpaceToBatchND BatchToSpaceND", _misplaces_blocks, "it misplaces blocks with these margins, this batch or this number of axes"),
+        ("SpaceToBatchND BatchToSpaceND", misplaces_blocks,
+         "it misplaces blocks with these margins, this batch or this number of axes"),
     ],
     "scale": [
-        ("Scale", _tagged("NCHW", "NHWC"), "it assumes NC4HW4 storage"),
+        ("Scale", tagged("NCHW", "NHWC"), "it assumes NC4HW4 storage"),
     ],
     "resize": [
-        ("Resize", _tagged("NHWC"), "on NHWC it scales the width and the channels"),
-        ("Interp", lambda p, s: s.inputs[0].layout == "NHWC" and s.inputs[1].dtype.is_floating_point, "on NHWC it takes the scales from the wrong entries"),
-        ("Interp Interp3D", lambda p, s: len(_shape(s)) == 5, "several modes are wrong at rank 5"),
-        ("Interp", lambda p, s: p.resize_type in (2, 3) and s.inputs[0].dtype == torch.int32, "it cannot blend integers"),
+        ("Resize", tagged("NHWC"), "on NHWC it scales the width and the channels"),
+        ("Interp", lambda p, s: s.inputs[0].layout == "NHWC" and s.inputs[1].dtype.is_floating_point,
+         "on NHWC it takes the scales from the wrong entries"),
+        ("Interp", lambda p, s: len(shape(s)) == 3 and len(s.inputs) == 1,
+         "it fails on scale fields at rank 3"),
+        ("Interp Interp3D", lambda p, s: len(shape(s)) == 5, "several modes are wrong at rank 5"),
     ],
     "convolution": [
-        ("Deconvolution Convolution3D ConvTranspose3D", lambda p, s: p.common.group > 1, "it ignores the groups"),
-        ("Convolution", lambda p, s: p.common.group > 1 and len(s.inputs) > 1, "it ignores the groups when the weights are inputs"),
-        ("ConvolutionDepthwise", lambda p, s: s.inputs[0].layout != "NHWC" and _shape(s)[1] < p.common.output_count, "it ignores a channel multiplier"),
-        ("Convolution3D ConvTranspose3D", lambda p, s: p.common.pad_mode.name == "SAME", "it ignores SAME padding"),
-        ("InnerProduct", _batched, "it adds the bias to the first row only"),
-        ("PReLU", lambda p, s: len(p.slope) > 1 and s.inputs[0].layout != "NC4HW4", "it assumes NC4HW4 storage"),
-        ("Dilation2D", _batched, "it pads every item but the first with zeros"),
-        ("Im2Col Col2Im", lambda p, s: max(p.common.dilate_x, p.common.dilate_y) > 1, "it counts the patches without the dilation"),
+        ("Deconvolution Convolution3D ConvTranspose3D", lambda p, s: p.common.group > 1,
+         "it ignores the groups"),
+        ("Convolution", lambda p, s: p.common.group > 1 and len(s.inputs) > 1,
+         "it ignores the groups when the weights are inputs"),
+        ("ConvolutionDepthwise",
+         lambda p, s: s.inputs[0].layout != "NHWC" and shape(s)[1] < p.common.output_count,
+         "it ignores a channel multiplier"),
+        ("Convolution3D ConvTranspose3D", lambda p, s: p.common.pad_mode.name == "SAME",
+         "it ignores SAME padding"),
+        ("DeconvolutionDepthwise", lambda p, s: any(p.common.pads[2:]), "it crashes with large end pads"),
+        ("Deconvolution", lambda p, s: p.quan_parameter.has_scale_int,
+         "it crashes on, or refuses, has_scaleInt"),
+        ("MatMul", transposes_a_vector, "it refuses a transposed vector"),
+        ("InnerProduct", lambda p, s: p.quan_parameter is not None, "it reads no quantised weights"),
+        ("InnerProduct", batched, "it adds the bias to the first row only"),
+        ("PReLU", lambda p, s: len(p.slope) > 1 and s.inputs[0].layout != "NC4HW4",
+         "it assumes NC4HW4 storage"),
+        ("Dilation2D", batched, "it pads every item but the first with zeros"),
+        ("Im2Col Col2Im", lambda p, s: max(p.common.dilate_x, p.common.dilate_y) > 1,
+         "it counts the patches without the dilation"),
     ],
     "pooling": [
-        ("Pooling3D", _batched, "it fills only the first item of a batch"),
-        ("Pooling", lambda p, s: len(s.op.output_indexes) > 1, "the positions of the maxima skip padded windows and assume packed channels"),
+        ("Pooling3D", batched, "it fills only the first item of a batch"),
+        ("Pooling", lambda p, s: len(s.op.output_indexes) > 1,
+         "the positions of the maxima skip padded windows and assume packed channels"),
         ("PoolGrad", lambda p, s: p.type.name == "MAXPOOL", "it shifts the gradient by the padding"),
     ],
     "padding": [
-        ("Padding", lambda p, s: max(_given(s, 1)) <= 0, "with no positive amount it copies the first elements instead of cropping"),
-        ("Padding", lambda p, s: len(_shape(s)) > 3 and sum(map(bool, _given(s, 1))) > 3, "it fills the outer axes wrongly when more than three are involved"),
+        ("Padding", lambda p, s: max(given(s, 1)) <= 0,
+         "with no positive amount it copies the first elements instead of cropping"),
+        ("Padding", mirrors_too_far, "it cannot mirror further than the axis is long"),
+        ("Padding", pads_many_axes, "it fills the outer axes wrongly when more than three are involved"),
     ],
     "shapes": [
-        ("StridedSlice", _steps_back, "it misreads most slices with a negative step"),
-        ("StridedSlice", lambda p, s: p.ellipsis_mask and p.new_axis_mask, "it misplaces the axes with both an ellipsis and a new axis"),
-        ("Flatten", lambda p, s: 0 < p.end_axis < len(_shape(s)) - 1, "it gives wrong sizes after endAxis"),
+        ("StridedSlice", lambda p, s: p.ellipsis_mask and p.new_axis_mask,
+         "it misplaces the axes with both an ellipsis and a new axis"),
+        ("StridedSlice", steps_back, "it misreads most slices with a negative step"),
+        ("StridedSlice", begins_early, "it wraps around when a slice begins before the axis does"),
+        ("Slice", lambda p, s: p.source_type.name == "CAFFE" and not p.slice_points,
+         "it crashes on a Caffe Slice with no positions"),
+        ("Flatten", lambda p, s: 0 < p.end_axis < len(shape(s)) - 1, "it gives wrong sizes after endAxis"),
     ],
     "indexing": [
-        ("Gather GatherV2", _tagged("NC4HW4"), "it gives garbage on NC4HW4"),
-        ("ScatterNd ScatterElements", _binary("MAXIMUM MINIMUM"), "it ignores updates that combine by MAXIMUM or MINIMUM"),
-        ("ScatterNd", lambda p, s: len(_shape(s)) != _shape(s)[-1] + 1, "it miscounts the size of a slice"),
+        ("Gather GatherV2", tagged("NC4HW4"), "it gives garbage on NC4HW4"),
+        ("ScatterNd ScatterElements", binary("MAXIMUM MINIMUM"),
+         "it ignores updates that combine by MAXIMUM or MINIMUM"),
+        ("ScatterNd", lambda p, s: len(shape(s)) != shape(s)[-1] + 1, "it miscounts the size of a slice"),
         ("Where", lambda p, s: p is None, "without a parameter table it gives a row per element"),
-        ("Reverse", lambda p, s: _given(s, 1)[0] < 0, "it reads outside the shape for a negative axis"),
+        ("ReverseSequence", lambda p, s: 0 in given(s, 1), "it fails on a length of 0"),
+        ("Reverse", lambda p, s: given(s, 1)[0] < 0, "it reads outside the shape for a negative axis"),
     ],
     "reduction": [
+        ("Moments", always, "it does not run Moments"),
         ("Reduction", lambda p, s: p.operation.name in ("ASUM", "SUMSQ"), "it does not run ASUM or SUMSQ"),
-        ("Reduction", lambda p, s: 0 in _shape(s) or 0 in _shape(s, 1), "it writes one element for an empty input or list of axes"),
-        ("ArgMin", _tagged("NC4HW4"), "on NC4HW4 it finds the largest"),
-        ("ArgMax", _tagged("NC4HW4"), "Caffe's form scrambles most shapes"),
-        ("ArgMax ArgMin", lambda p, s: not _floats(p, s), "it compares the bits of integers as floats"),
-        ("TopKV2", _always, "it puts equal elements in another order"),
-        ("Segment", _always, "it merges the segments after a gap in the ids"),
-        ("Histogram", lambda p, s: s.inputs[0].dtype == torch.uint8, "it counts only the last value of each uint8 bin"),
+        ("Reduction", lambda p, s: 0 in shape(s) or 0 in shape(s, 1),
+         "it writes one element for an empty input or list of axes"),
+        ("ArgMin", tagged("NC4HW4"), "on NC4HW4 it finds the largest"),
+        ("ArgMax", tagged("NC4HW4"), "Caffe's form scrambles most shapes"),
+        ("ArgMax ArgMin", lambda p, s: not floats(p, s), "it compares the bits of integers as floats"),
+        ("TopKV2", always, "it puts equal elements in another order"),
+        ("Segment", always, "it merges the segments after a gap in the ids"),
+        ("Histogram", lambda p, s: s.inputs[0].dtype == torch.uint8,
+         "it counts only the last value of each uint8 bin"),
     ],
     "normalization": [
-        ("GroupNorm BatchNorm InstanceNorm Moments", _always, "it does not run this op on a CPU"),
-        ("LayerNorm", lambda p, s: p.group > 1 and len(p.gamma), "it reads a grouped layer's weights per element"),
-        ("LayerNorm", _tagged("NC4HW4"), "on NC4HW4 it writes only part of the output"),
-        ("Normalize SpatialProduct", _tagged("NHWC"), "it reads NHWC data as NCHW"),
+        ("GroupNorm BatchNorm InstanceNorm", always, "it does not run this op on a CPU"),
+        ("LayerNorm", lambda p, s: p.group > 1 and len(p.gamma),
+         "it reads a grouped layer's weights per element"),
+        ("LayerNorm", tagged("NC4HW4"), "on NC4HW4 it writes only part of the output"),
+        ("Normalize SpatialProduct", tagged("NHWC"), "it reads NHWC data as NCHW"),
         ("Normalize", lambda p, s: p.channel_shared, "it reads past a shared scale"),
     ],
     "matrices": [
-        ("EyeLike", lambda p, s: len(_shape(s)) > 3, "it fills only the first matrix"),
-        ("Svd", _always, "its vectors may have the opposite signs, and only square matrices are right"),
+        ("EyeLike", lambda p, s: len(shape(s)) > 3, "it fills only the first matrix"),
+        ("Svd", always,
+         "its singular vectors may have the opposite signs, and only square matrices are right"),
     ],
     "recurrent": [
-        ("RNNSequenceGRU", lambda p, s: p.is_bidirectional_rnn and p.keep_all_outputs, "it never writes the last state of the backward direction"),
+        ("LSTM", lambda p, s: len(s.inputs) == 5, "given h but not c, it reads a null tensor"),
+        ("LSTMBlockCell", lambda p, s: p.use_peephole and p.cell_clip > 0,
+         "it crashes with a clip and peepholes"),
+        ("RNNSequenceGRU", lambda p, s: p.fw_gate_weight is not None,
+         "it cannot run a GRU with its weights in the table"),
+        ("RNNSequenceGRU", lambda p, s: p.is_bidirectional_rnn and p.keep_all_outputs,
+         "it never writes the last state of the backward direction"),
     ],
     "control-flow": [
+        ("TensorArrayRead", lambda p, s: given(s, 1)[0] < 0,
+         "for a negative index it reads with the first element's shape"),
         ("TensorArrayConcat", lambda p, s: p.axis < 0, "it indexes shapes out of range for a negative axis"),
     ],
     "image-process": [
-        ("ImageProcess", _always, "the graph op ignores the transform and every image but the first"),
+        ("ImageProcess", always,
+         "the graph op ignores the transform, and mishandles batches and most layouts"),
     ],
 }  # fmt: skip
 
 
 def known_defect(step: Step) -> str | None:
     """What MNN gets wrong about this op with these inputs, and the page that says more."""
-    for page, rows in _DEFECTS.items():
+    for page, rows in DEFECTS.items():
         for types, test, text in rows:
             try:
                 if step.op.type.name in types.split() and test(step.op.main, step):

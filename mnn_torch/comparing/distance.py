@@ -11,7 +11,7 @@ from ..metrics import relative_error
 
 class Distance(NamedTuple):
     error: float
-    """The largest difference over the largest expected magnitude; of int32, the share of elements that differ."""
+    """The largest difference over the largest expected magnitude; of int32, the share that differ."""
     largest: float
     """The largest difference itself."""
     noise: float

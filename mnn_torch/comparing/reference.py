@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..format.schema import Net, Op, OpType, QuantizedFloatParam
+from ..format.schema import DataType, Input, Net, Op, OpType, QuantizedFloatParam
 from ..importer.program import Program
 from ..importer.values import Origin
 from ..model import Model
@@ -48,10 +48,13 @@ def original_net(model: Model) -> tuple[Net, dict[Origin, str]]:
 def run_in_mnn(
     process: MNNProcess, net: Net, inputs: Mapping[str, Tensor], names: Sequence[str], int8: Collection[str]
 ) -> dict[str, Tensor]:
-    """The tensors with these names. Those in ``int8`` come as floats, since the binding cannot read them."""
+    """The tensors with these names. The binding passes no int8, so those in ``int8`` come as floats."""
     net = replace(net, oplists=list(net.oplists), tensor_name=list(net.tensor_name))
     asked = [_as_floats(net, name) if name in int8 else name for name in names]
-    arrays = {name: (x.float() if x.is_floating_point() else x).cpu().numpy() for name, x in inputs.items()}
+    arrays = {}
+    for name, x in inputs.items():
+        key = _from_floats(net, name) if x.dtype == torch.int8 else name
+        arrays[key] = (x.float() if x.is_floating_point() or key != name else x).cpu().numpy()
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder, "model.mnn"), net, None)
         process.call(os.chdir, folder)  # MNN then never sees a path that it may be unable to decode.
@@ -62,10 +65,22 @@ def run_in_mnn(
 
 def _as_floats(net: Net, name: str) -> str:
     """Append a cast of an int8 tensor, and return its name."""
-    alias, table = f"{name}__as_floats", QuantizedFloatParam(tensor_scale=np.ones(1, np.float32))
-    source, target = net.tensor_name.index(name), len(net.tensor_name)
-    net.tensor_name.append(alias)
-    net.oplists.append(
-        Op(type=OpType.Int8ToFloat, main=table, name=alias, input_indexes=(source,), output_indexes=(target,))
-    )
+    net.tensor_name.append(alias := f"{name}__as_floats")
+    net.oplists.append(_cast(OpType.Int8ToFloat, net.tensor_name.index(name), len(net.tensor_name) - 1))
     return alias
+
+
+def _from_floats(net: Net, name: str) -> str:
+    """Make an int8 input the cast of a new float one, and return that one's name."""
+    codes, floats = net.tensor_name.index(name), len(net.tensor_name)
+    net.tensor_name.append(alias := f"{name}__from_floats")
+    position, op = next((i, op) for i, op in enumerate(net.oplists) if codes in op.output_indexes)
+    assert isinstance(op.main, Input)
+    given = replace(op, main=replace(op.main, dtype=DataType.DT_FLOAT), name=alias, output_indexes=(floats,))
+    net.oplists[position : position + 1] = given, _cast(OpType.FloatToInt8, floats, codes)
+    return alias
+
+
+def _cast(kind: OpType, source: int, target: int) -> Op:
+    table = QuantizedFloatParam(tensor_scale=np.ones(1, np.float32), clamp_min=-128, clamp_max=127)
+    return Op(type=kind, main=table, name=f"cast_{target}", input_indexes=(source,), output_indexes=(target,))

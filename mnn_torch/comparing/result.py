@@ -62,7 +62,7 @@ class Comparison:
 
     @property
     def first_divergence(self) -> LayerResult | None:
-        """The first layer that differs given MNN's inputs or, if only their sum does, where it gets too large."""
+        """The first layer that differs given MNN's inputs, or else where small errors add up too far."""
         if self.passed:
             return None
         drifted = (layer for layer in self.layers if layer.accumulated > self.tolerance)
@@ -151,7 +151,8 @@ class Comparison:
             after.append("Most damage:")
             after += [f"  {x.damage:.1e}  {printable(x.name)} ({x.type})" for x in self.ranking[:_RANKED]]
         after += [
-            f"Output '{printable(x.name)}': error {x.error:.1e}, cosine {x.cosine:.6f}{', diverges' * x.diverged}"
+            f"Output '{printable(x.name)}': error {x.error:.1e}, cosine {x.cosine:.6f}"
+            + ", diverges" * x.diverged
             for x in self.outputs
         ]
         after.append(self._verdict())

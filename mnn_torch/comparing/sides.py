@@ -1,7 +1,9 @@
 """The two sides of a comparison, and their distances on one set of inputs."""
 
+import bisect
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,7 +25,7 @@ from ..source import Options
 from .defects import known_defect
 from .distance import Distance, distance
 from .reference import original_net, run_in_mnn
-from .trace import Trace
+from .trace import Step, Trace
 
 
 class Measures(NamedTuple):
@@ -43,8 +45,10 @@ class Sides:
         """Weights that differ from the source's, when MNN has to run the module's own."""
         if isinstance(model, Model):
             self.model, (original, changed) = model, original_net(model)
-            self.net = _with_new_widths(model) or original
-            if against is None and model.source.path and os.path.isfile(model.source.path):
+            self.net = _rebuilt(model) or original
+            if model.source.options.random_weights:
+                original = self.net
+            elif against is None and model.source.path and os.path.isfile(model.source.path):
                 against = model.source.path
             elif against is None:
                 self.changed = changed
@@ -100,25 +104,24 @@ class Sides:
     def measure(
         self, process: MNNProcess, inputs: Sequence[Tensor], actual: Mapping[str, Tensor]
     ) -> Measures:
-        """Run both sides. Asking MNN for more tensors can change its results, so the outputs get their own run."""
-        given = {
-            spec.name: inputs[i] for spec, i in zip(input_specs(self.reference), self.inputs, strict=True)
-        }
+        """Run both sides. Asking MNN for more tensors can change its results, so outputs get a run apart."""
+        specs = input_specs(self.reference)
+        given = {spec.name: inputs[i] for spec, i in zip(specs, self.inputs, strict=True)}
         int8 = {name for name, tap in self.theirs.taps.items() if tap.value.dtype == torch.int8}
+        ask = functools.partial(run_in_mnn, process, self.reference, given, int8=int8)
         try:
-            plain = run_in_mnn(
-                process, self.reference, given, list(dict.fromkeys(self.outputs.values())), int8
-            )
+            plain = ask(list(dict.fromkeys(self.outputs.values())))
         except MNNRuntimeError as error:
-            raise MNNRuntimeError(f"{self.name}: {error}{self._suspect()}") from None
+            step = None if "did not finish" in str(error) else self._culprit(ask)
+            where = f"at {step.op.type.name} layer '{printable(step.name)}', " if step else ""
+            why = f". Cause: {defect}" if step and (defect := known_defect(step)) else ""
+            raise MNNRuntimeError(f"{self.name}: {where}{error}{why}") from None
         expected = {ours: plain[theirs] for ours, theirs in self.outputs.items()}
-        outputs = (
-            {} if self.ours.is_random else {name: distance(actual[name], x) for name, x in expected.items()}
-        )
+        outputs = {name: distance(actual[name], x) for name, x in expected.items() if not self.ours.is_random}
         computed = [name for name in self.shared if not self.theirs.taps[name].value.is_static]
         for names in filter(None, dict.fromkeys(map(tuple, (self.shared, computed)))):
             try:
-                expected |= run_in_mnn(process, self.reference, given, names, int8)
+                expected |= ask(names)
                 break
             except MNNRuntimeError as error:
                 failure = error
@@ -128,17 +131,25 @@ class Sides:
         accumulated, local = (self.ours.measure(inputs, expected, refeed=refeed) for refeed in (False, True))
         return Measures(accumulated, local, outputs)
 
-    def _suspect(self) -> str:
-        for step in self.theirs.steps.values():
-            if cause := known_defect(step):
-                return f"; {step.op.type.name} layer '{printable(step.name)}' may meet {cause}"
-        return ""
+    def _culprit(self, ask: Callable[[Sequence[str]], object]) -> Step | None:
+        """The first layer that MNN cannot compute, by bisection."""
+        names = [name for name, tap in self.theirs.taps.items() if not tap.value.is_static]
+
+        def fails(last: int) -> bool:
+            try:
+                ask(names[: last + 1])
+            except MNNRuntimeError:
+                return True
+            return False
+
+        first = bisect.bisect_left(range(len(names)), True, key=fails)
+        return self.theirs.steps[self.theirs.taps[names[first]].position] if first < len(names) else None
 
 
-def _with_new_widths(model: Model) -> Net | None:
-    """The file that saving would write, if a layer was replaced by one of another width."""
+def _rebuilt(model: Model) -> Net | None:
+    """The file that saving would write, if the source lacks weights or a layer has changed its width."""
     try:
         resized = check_edits(model)
-        return updated_net(model, resized, None) if resized else None
+        return updated_net(model, resized, None) if resized or model.source.options.random_weights else None
     except MNNError:
         return None  # An edit that no file can hold is still compared, inside the original graph.

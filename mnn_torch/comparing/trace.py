@@ -102,13 +102,13 @@ class _Run(fx.Interpreter):
             if not drawn:
                 self.found[name] = distance(result, expected)
             if (self.refeed or drawn) and result.shape == expected.shape:
-                result = expected.to(result)
+                result = expected.to(result, copy=True)  # A later layer may work in place.
         return result
 
 
 def _step(walk: Walk, position: int) -> Step:
-    op, (inputs, outputs), plan = walk.ops[position], walk.lowered[position], walk.dispatch.plan
-    annotated = plan is not None and any(index in plan.grids for index in op.output_indexes)
+    op, (inputs, outputs) = walk.ops[position], walk.lowered[position]
+    annotated = not walk.dispatch.held_in_int8.isdisjoint(op.output_indexes)
     int8 = annotated or any(x.dtype == torch.int8 or codes.has_twin(x) for x in (*inputs, *outputs))
     return Step(layer_name(op, walk.tensors), walk.names[position], op, inputs, outputs, int8)
 
@@ -124,11 +124,12 @@ def _taps(walk: Walk, outputs: Sequence[str]) -> dict[str, Tap]:
             continue
         for index, x in zip(op.output_indexes, results, strict=False):
             name = walk.tensors[index]
-            # In an annotated graph, asking for a view makes MNN copy it, and the copy may round.
-            view = plan is not None and op.type in MOVES and name not in outputs
-            if view or last[index] != position or uses[name] > 1:
-                continue
             grid = plan.grids.get(index) if plan else None
+            # In an annotated graph, MNN copies a view or a packed tensor to hand it out, which may round.
+            packed = grid is not None and x.layout == "NC4HW4" and index not in walk.dispatch.held_in_int8
+            copied = packed or (plan is not None and op.type in MOVES)
+            if (copied and name not in outputs) or last[index] != position or uses[name] > 1:
+                continue
             rounding = 1.0 if x.dtype in codes.BYTES else abs(grid.scale) if grid else 0.0
             node = walk.b.node(codes.codes_of(walk.b, x) if codes.has_twin(x) else x)
             taps[name] = Tap(position, node, x, rounding)

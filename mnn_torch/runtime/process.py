@@ -31,7 +31,8 @@ class MNNProcess:
         request = pickle.dumps((function, args, kwargs))
         child = self._child or self._start()
         assert child.stdin and child.stdout
-        self._console.truncate(0)
+        self._console.seek(0)  # The child shares this position.
+        self._console.truncate()
         watchdog = threading.Timer(self.timeout, child.kill)
         watchdog.start()
         try:

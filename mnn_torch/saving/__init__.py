@@ -32,7 +32,7 @@ def save(
             changed one becomes float32 if its encoding would round the change. "original" rounds changes
             into each layer's own encoding. "float32", "fp16" or 2 to 8 bits stores every convolution and
             linear layer so. Layers that compute in int8 always stay int8.
-        side_file: Whether to put the weights in ``PATH.weight``. By default, if the source did or they pass 1 GiB.
+        side_file: Whether the weights go in ``PATH.weight``. By default, if the source's did, or past 1 GiB.
 
     Returns:
         What was written, with the error that any rounding caused.

@@ -39,7 +39,7 @@ def write_model(path: Path, net: Net, side_file: bool | None) -> int:
 def _replace_pair(
     path: Path, side: Path, net: Net, content: bytes, parts: Sequence[memoryview], size: int
 ) -> None:
-    """No call renames two files at once, so the side file holds both models' weights while the model changes."""
+    """No call renames two files at once, so for a while the side file holds both models' weights."""
     old_size = side.stat().st_size
     start = max(old_size, size)
     staged = write(externalize(net, start)[0])

@@ -24,7 +24,7 @@ class SaveReport:
     """In bytes, the side file included."""
     rounded: tuple[SavedWeight, ...]
     output_error: float
-    """The largest change that the rounding makes in an output on the example inputs, as a share of its magnitude."""
+    """The rounding's largest change to an output on the example inputs, as a share of its magnitude."""
 
     def __repr__(self) -> str:
         wrote = f"Wrote {self.path}: {self.size:,} bytes"

@@ -22,7 +22,7 @@ _ROUNDING = 1e-6
 
 
 def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight, ...], float]:
-    """Raise if ``net`` is not the model. Returns the rounded weights, and the error they make in the outputs."""
+    """Raise if ``net`` is not the model. Returns the rounded weights, and their error in the outputs."""
     blame = f"after the change of width in '{', '.join(sorted(resized))}', " if resized else ""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -72,9 +72,9 @@ def _check_constants(model: Model, saved: Model) -> None:
     expected = dict(saved.named_buffers())
     for name, buffer in model.named_buffers():
         other = expected.get(name)
-        if other is not None and other.shape == buffer.shape and not name.endswith(".weight_scale"):
-            # Whatever narrower type the model has been cast to, it still agrees this far.
-            if not torch.allclose(
-                buffer.cpu().double(), other.to(buffer.dtype).double(), 2**-7, 2**-24, equal_nan=True
-            ):
-                raise MNNError(f"the constant '{name}' was changed; only parameters can be saved")
+        if other is None or other.shape != buffer.shape or name.endswith(".weight_scale"):
+            continue
+        # Whatever narrower type the model has been cast to, it still agrees this far.
+        ours, theirs = buffer.cpu().double(), other.to(buffer.dtype).double()
+        if not torch.allclose(ours, theirs, 2**-7, 2**-24, equal_nan=True):
+            raise MNNError(f"the constant '{name}' was changed; only parameters can be saved")

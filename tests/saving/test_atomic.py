@@ -17,8 +17,9 @@ STEPS = [(os, "replace"), (os, "fsync"), (os, "truncate"), (shutil, "copyfileobj
 def watch_steps(monkeypatch, action):
     """Call ``action`` before and after each thing that a save does to the disk."""
     for owner, name in STEPS:
+        real = getattr(owner, name)
 
-        def step(*args, real=getattr(owner, name)):
+        def step(*args, real=real):
             action()
             result = real(*args)
             action()

@@ -18,6 +18,7 @@ from mnn_torch.format.weights import storage
 from tests import corpus, oracle
 from tests.checks import assert_matches
 from tests.saving.steps import X, assert_mnn_agrees, head_of, layer_named, tune
+from tests.test_corpus import READS_STALE_MEMORY
 
 STORAGES = [(), ("--fp16",), ("--weightQuantBits", "4"), ("--saveExternalData",)]
 each_storage = pytest.mark.parametrize("flags", STORAGES, ids=lambda flags: "".join(flags) or "float32")
@@ -183,13 +184,18 @@ def test_weights_out_and_back_in(classifier, tmp_path, capsys):
     assert f"did you mean '{head_of(model)}.weight'" in capsys.readouterr().err
 
 
+def defined(name, outputs):
+    """The outputs without the end of one model's, which MNN reads from stale memory."""
+    return [x.flatten()[: 447 * 447] for x in outputs.values()] if name == READS_STALE_MEMORY else outputs
+
+
 @pytest.mark.slow
 @corpus.each_model("basic", "advanced", "int8")
 def test_a_published_model_is_saved_unchanged_and_tuned(name, tmp_path):
     model, inputs, path = mnn_torch.load(corpus.path(name)), corpus.inputs(name), tmp_path / "m.mnn"
     mnn_torch.save(model, path)
     assert open_model(path).net == open_model(corpus.path(name)).net
-    assert_matches(oracle.run(path, inputs), corpus.mnn_outputs(name), 0)
+    assert_matches(defined(name, oracle.run(path, inputs)), defined(name, corpus.mnn_outputs(name)), 0)
     if not list(model.parameters()):
         return
     tensors = [torch.tensor(inputs[spec.name]) for spec in model.input_specs]
@@ -198,7 +204,7 @@ def test_a_published_model_is_saved_unchanged_and_tuned(name, tmp_path):
         actual, expected = model.run(dict(zip(inputs, tensors, strict=True))), oracle.run(path, inputs)
     assert any(not np.array_equal(x, corpus.mnn_outputs(name)[key]) for key, x in expected.items())
     if corpus.MANIFEST[name]["group"] != "int8":
-        return assert_matches(actual, expected, 3e-4)
+        return assert_matches(defined(name, actual), defined(name, expected), 3e-4)
     assert {kind[:3] for kind in conv_storages(path)} <= {"int"}
     for key, x in expected.items():
         assert torch.cosine_similarity(actual[key].flatten(), torch.tensor(x).flatten(), dim=0) >= 0.99

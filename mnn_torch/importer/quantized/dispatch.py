@@ -49,7 +49,7 @@ class Dispatch:
         outputs = graph.outputs if graph else [i for i, name in enumerate(tensors) if name in names]
         self.plan = Plan(ops, declared, outputs) if declared else None
         self._on_grid: dict[int, Value] = {}
-        self._int8: set[int] = set()
+        self.held_in_int8: set[int] = set()
 
     def lower(self, lowering: Lowering, op: Op, inputs: list[Value]) -> list[Value]:
         """The outputs of the builder's current op."""
@@ -70,7 +70,7 @@ class Dispatch:
         results = self._in_int8(run, op, inputs) if int8 else run(*inputs)
         for i, tensor in enumerate(op.output_indexes[: len(results)]):
             self._on_grid.pop(tensor, None)
-            (self._int8.add if int8 else self._int8.discard)(tensor)
+            (self.held_in_int8.add if int8 else self.held_in_int8.discard)(tensor)
             results[i] = self._copied(tensor, results[i])
         return results
 
@@ -86,8 +86,8 @@ class Dispatch:
             return x
         if not all(_alike(self._grid(tensor), grid) for tensor in sources):
             return x
-        x = x if self._int8.issuperset(sources) else codes.snap(self.b, x, grid)
-        self._int8.add(view)
+        x = x if self.held_in_int8.issuperset(sources) else codes.snap(self.b, x, grid)
+        self.held_in_int8.add(view)
         return x
 
     def _broadcast(self, op: Op, x: Value, y: Value) -> list[Value]:
@@ -145,7 +145,7 @@ class Dispatch:
 
     def _cast(self, tensor: int, x: Value) -> Value:
         grid = self._grid(tensor)
-        if tensor in self._int8 or grid is None:
+        if tensor in self.held_in_int8 or grid is None:
             return x
         if tensor not in self._on_grid:
             self._on_grid[tensor] = codes.snap(self.b, x, grid)
