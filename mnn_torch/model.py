@@ -15,8 +15,9 @@ from .importer.names import Names
 from .importer.program import Program
 from .importer.specs import TensorSpec
 from .inputs import InputError, describe, explain, prepare
-from .ops import state
+from .ops import state, tracing
 from .ops.samples import Outputs
+from .shortcuts import Shortcut
 from .source import Source
 from .structure import structure
 
@@ -33,6 +34,7 @@ class Model(Program):
     run_graph: Callable[..., Outputs]
     """The generated code alone, with no checks."""
     _anchor: Tensor
+    _shortcut: Shortcut | None
 
     def __init__(self, imported: Imported, source: Source) -> None:
         parts = imported.parts
@@ -68,7 +70,8 @@ class Model(Program):
 
     def recompile(self) -> fx.graph.PythonCode:
         code = super().recompile()
-        type(self).run_graph = type(self).forward
+        # fx gives each instance a class of its own. What is kept there stays out of copies and pickles.
+        type(self).run_graph, type(self)._shortcut = type(self).forward, None
         self._define_forward()
         return code
 
@@ -84,12 +87,19 @@ class Model(Program):
     def _forward(self, *given: Any) -> Outputs:
         inputs = prepare(self.input_specs, given, self._anchor.dtype)
         try:
-            return run_batch(self.run_graph, self.batching, inputs)
+            return run_batch(self._run, self.batching, inputs)
         except (RuntimeError, ValueError, IndexError) as error:
             ours = not torch.compiler.is_compiling() and type(error) in (RuntimeError, ValueError, IndexError)
             if ours and (reason := explain(self.input_specs, inputs)):
                 raise InputError(f"{reason} ({' '.join(str(error).split())})") from error
             raise
+
+    def _run(self, *inputs: Tensor) -> Outputs:
+        if not inputs or not all([tracing.is_eager(x) and x.is_cpu for x in inputs]):  # noqa: C419
+            return self.run_graph(*inputs)
+        if (shortcut := self._shortcut) is None or not shortcut.describes(self):
+            shortcut = type(self)._shortcut = Shortcut(self)
+        return shortcut.run(self, *inputs) if shortcut.goes_unnoticed() else self.run_graph(*inputs)
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Call the model with inputs by name, and return its outputs by name."""

@@ -50,7 +50,7 @@ class Builder(GraphWriter):
         return x
 
     def as_weight(self, x: Value) -> Value:
-        """``x``, as a parameter if it is a stored float constant. For operands that are weights by their role."""
+        """``x``, as a parameter if it is a stored float constant. For operands whose role is a weight."""
         if x not in self._unlearned or x.const is None:
             return x
         current = self.op_index, self.name
@@ -89,7 +89,11 @@ class Builder(GraphWriter):
         Build it on ``meta`` if it has parameters: ``weights`` replaces them by name.
         """
         name = self.add_layer(module, weights or {})
-        return self._apply(name, args, **{"probe": probe.of_module(module)} | kw)
+        return self.call_layer(name, *args, **{"probe": probe.of_module(module)} | kw)
+
+    def call_layer(self, name: str, /, *args: Any, probe: Probe, **kwargs: Any) -> Any:
+        """Call a module by the name that :meth:`add_layer` gave it."""
+        return self._apply(name, args, probe=probe, **kwargs)
 
     def map(
         self, function: Function, /, *args: Any, on_scalars: Function | None = None, **kwargs: Any
@@ -100,7 +104,7 @@ class Builder(GraphWriter):
         if on_scalars is None or not _is_size_arithmetic(values, result):
             return result
         arrays = [
-            np.array(self._elements(x), object).reshape(x.meta.shape)
+            np.array(x.elements, object).reshape(x.meta.shape)
             if isinstance(x, Value)
             else np.array(x, object)
             for x in args
@@ -133,7 +137,7 @@ class Builder(GraphWriter):
         def positions(x: Value) -> Tensor | None:
             if not any(x is item for item in data):
                 return x.const
-            pool.extend(self._elements(x))
+            pool.extend(x.elements)
             return torch.arange(len(pool) - x.meta.numel(), len(pool), device="cpu").view(x.meta.shape)
 
         own = {key: item for key, item in kwargs.items() if key not in ("probe", "rank", "many")}
@@ -160,6 +164,8 @@ class Builder(GraphWriter):
         symbols = [x for x in args if isinstance(x, Sym)]
         if not symbols:
             return function(*args)
+        if (same := _without_arithmetic(function, args)) is not None:
+            return same
         key = (function, *((type(x), x) for x in args))
         if key not in self._symbols:
             exact = all(x.exact for x in symbols)
@@ -188,7 +194,7 @@ class Builder(GraphWriter):
         """The elements of a short tensor, flat. A tensor is read back only if they depend on data."""
         if x.is_static:
             self.freeze(x)
-            return self._elements(x)
+            return x.elements
         count = x.meta.numel()
         if count > limits.SHORT_ELEMENTS:
             raise ValueError(f"expected a short list of sizes or settings, got {count} elements")
@@ -206,9 +212,6 @@ class Builder(GraphWriter):
         """An int32 tensor of these numbers, a vector by default."""
         shape = [len(scalars)] if shape is None else shape
         return self._with_scalars(Value(probe.meta(shape, torch.int32), "NCHW"), scalars, ())
-
-    def _elements(self, x: Value) -> list[Scalar]:
-        return x.const.flatten().tolist() if x.const is not None else list(x.scalars or ())
 
     def _with_scalars(self, result: Value, scalars: Sequence[Scalar], sources: Sequence[Value]) -> Value:
         learned = frozenset().union(*(x.learned for x in sources))
@@ -305,6 +308,18 @@ class Builder(GraphWriter):
 
 def _example(x: Value | Sym) -> Any:
     return x.meta if isinstance(x, Value) else x.probe
+
+
+def _without_arithmetic(function: Function, args: Sequence[Any]) -> Scalar | None:
+    """The result of ``n + 0``, ``n * 1`` or ``n * 0`` for an integer symbol, of which converters write many."""
+    if function in (operator.add, operator.mul):
+        for known, symbol in (args, args[::-1]):
+            if type(known) is int and type(_example(symbol) if isinstance(symbol, Sym) else None) is int:
+                if known == (function is operator.mul):
+                    return symbol
+                if known == 0:
+                    return 0
+    return None
 
 
 def _lenient(function: Function) -> Function:

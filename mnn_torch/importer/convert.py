@@ -17,7 +17,7 @@ from .batching import BatchPlan, plan_batches
 from .builder import Builder
 from .layers import Layer, describe
 from .lowerings.tensor_arrays import as_tensor
-from .passes import PASSES
+from .passes import FUSIONS, PASSES
 from .specs import Shape, TensorSpec, attempts, input_specs
 from .values import Value
 from .walk import LoweringError, Walk, needed_ops, unsupported_ops
@@ -112,6 +112,8 @@ def _finish(
             parts.graph, parts.attributes, walk.ops, specs, shapes, all(x.exact for x in values)
         )
     others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]
+    for fuse in FUSIONS:
+        fuse(parts.graph, parts.attributes)
     outputs = []
     for name, x, other in zip(names, values, others, strict=True):
         fixed = x.exact and len(other) == x.meta.ndim

@@ -8,21 +8,36 @@ from torch import fx, nn
 
 from ...ops import movement
 from ...ops.convolution import as_pixels
+from ...ops.elementwise import gelu
 from ...ops.layout import convert_tensor
+from .nodes import is_size, layer_of, replace
+
+_ACTIVATIONS = (torch.relu, F.hardtanh, F.leaky_relu, F.silu, F.hardswish, torch.sigmoid, torch.tanh, gelu)
 
 
 def unwrap_linear(graph: fx.Graph, attributes: dict[str, Any]) -> None:
     """Apply each ``nn.Linear`` to its tensor directly, so that no size around it names the layer's width."""
     for pixels in graph.find_nodes(op="call_function", target=as_pixels):
+        _activate_first(pixels)
         rows = pixels.all_input_nodes[0]
         _read_rows(pixels, rows, channel_axis=1)
-        chain = [rows.all_input_nodes[0], rows] if rows.target in (torch.relu, F.hardtanh) else [rows]
-        if chain[0].op != "call_module" or not isinstance(attributes[str(chain[0].target)], nn.Linear):
+        chain = [rows.all_input_nodes[0], rows] if rows.target in _ACTIVATIONS else [rows]
+        if not isinstance(layer_of(chain[0], attributes), nn.Linear):
             continue
         for user in [user for user in rows.users if user.target is torch.reshape]:
             if _keeps_matrix(user, rows) or (len(rows.users) == 1 and _skip_flattening(chain, user)):
-                user.replace_all_uses_with(rows)
-                graph.erase_node(user)
+                replace(user, rows)
+
+
+def _activate_first(pixels: fx.Node) -> None:
+    """Move an activation from after the view to before it."""
+    if len(pixels.users) == 1 and (activation := next(iter(pixels.users))).target in _ACTIVATIONS:
+        rows = pixels.all_input_nodes[0]
+        activation.replace_all_uses_with(pixels)
+        activation.replace_input_with(pixels, rows)
+        pixels.replace_input_with(rows, activation)
+        activation.append(pixels)
+        activation.meta["example"] = rows.meta["example"]
 
 
 def _read_rows(view: fx.Node, rows: fx.Node, channel_axis: int) -> None:
@@ -34,7 +49,7 @@ def _read_rows(view: fx.Node, rows: fx.Node, channel_axis: int) -> None:
             _read_rows(user, rows, 4 - channel_axis)
         elif user.target is torch.reshape:
             user.replace_input_with(view, rows)
-        elif _is_size(user, view, 0) or _is_size(user, view, channel_axis):
+        elif is_size(user, view, 0) or is_size(user, view, channel_axis):
             user.args = (rows, min(setting, 1))
         elif (user.target is movement.flatten_to_matrix and setting == 1) or (
             user.target is movement.squeeze and list(setting) == pixel_axes
@@ -51,8 +66,8 @@ def _keeps_matrix(reshape: fx.Node, rows: fx.Node) -> bool:
     dims: Any = reshape.args[1]
     if len(dims) != 2 or rows.meta["example"].ndim != 2:
         return False
-    same_width = dims[1] == rows.meta["example"].shape[1] or _is_size(dims[1], rows, 1)
-    return (same_width and dims[0] == -1) or (_is_size(dims[0], rows, 0) and (same_width or dims[1] == -1))
+    same_width = dims[1] == rows.meta["example"].shape[1] or is_size(dims[1], rows, 1)
+    return (same_width and dims[0] == -1) or (is_size(dims[0], rows, 0) and (same_width or dims[1] == -1))
 
 
 def _skip_flattening(chain: list[fx.Node], reshape: fx.Node) -> bool:
@@ -67,18 +82,10 @@ def _skip_flattening(chain: list[fx.Node], reshape: fx.Node) -> bool:
         len(dims) != example.ndim
         or example.shape[-1:] != flatten.meta["example"].shape[1:]
         or dims[-1] != chain[0].meta["example"].shape[1]
-        or not all(_is_size(size, source, axis) for axis, size in enumerate(dims[:-1]))
+        or not all(is_size(size, source, axis) for axis, size in enumerate(dims[:-1]))
     ):
         return False
     chain[0].replace_input_with(flatten, source)
     for node in chain:
-        node.meta["example"] = example = node.meta["probe"](example)
+        node.meta["example"] = example = node.meta["probe"](example, *node.args[1:])
     return True
-
-
-def _is_size(size: Any, tensor: fx.Node, axis: int) -> bool:
-    return isinstance(size, fx.Node) and (size.op, size.target, size.args) == (
-        "call_method",
-        "size",
-        (tensor, axis),
-    )

@@ -1,0 +1,126 @@
+"""A second, quicker version of a model's code, for eager calls on the CPU that nothing is watching.
+
+It keeps images channels last, overwrites tensors that have one reader, and passes over ``nn.Module``'s
+machinery. A hook or a layer of the user's could tell, so either one sends the call through the graph itself.
+"""
+
+import operator
+from collections.abc import Callable
+from itertools import repeat
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.nn.modules import module as hooks
+
+from .importer.passes.nodes import replace
+from .ops import lean
+from .ops.convolution import pad_same
+from .ops.padding import pad
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_IN_PLACE: dict[Any, Callable[..., Any]] = {
+    torch.relu: torch.relu_,
+    torch.sigmoid: torch.sigmoid_,
+    torch.tanh: torch.tanh_,
+    F.hardtanh: F.hardtanh_,
+    F.leaky_relu: F.leaky_relu_,
+}
+# These give a tensor of their own, and their gradients do not read it.
+_FRESH = (
+    *(lean.convolve, lean.convolve_same, lean.add_, lean.add_to_first_channels_),
+    *(torch.add, torch.sub, torch.mul, torch.cat),
+)
+_FRESH_LAYERS = (nn.Linear, nn.ConvTranspose2d, nn.Conv3d)
+
+
+class Shortcut:
+    """The quicker code for a graph module's layers as they are now."""
+
+    def __init__(self, model: fx.GraphModule) -> None:
+        self._children = list(model._modules.values())
+        modules = [module for child in self._children if child is not None for module in child.modules()]
+        self._modules, self._types = modules, list(map(type, modules))
+        self._fields = list(map(vars, modules))
+        self._hooks = [fields[f"_{name}"] for fields in self._fields for name in _HOOKS]
+        self._hooks += [getattr(hooks, f"_global_{name}") for name in _HOOKS]
+        self._stock = all(
+            isinstance(module, fx.GraphModule) or kind.__module__.startswith(("torch.nn.", "mnn_torch."))
+            for module, kind in zip(modules, self._types, strict=True)
+        )
+        code = _shortened(model).python_code("self")
+        scope = dict(code.globals)
+        exec(code.src, scope)
+        self._forward = scope["forward"]
+
+    def run(self, model: nn.Module, *inputs: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            return self._forward(model, *inputs)
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # Nothing needs views and versions tracked.
+            return self._forward(model, *inputs)
+
+    def describes(self, model: nn.Module) -> bool:
+        """Whether the model still has the layers that this was written for."""
+        return (
+            list(model._modules.values()) == self._children and list(map(type, self._modules)) == self._types
+        )
+
+    def goes_unnoticed(self) -> bool:
+        patched = any(map(operator.contains, self._fields, repeat("forward")))
+        return self._stock and not patched and not any(self._hooks)
+
+
+def _shortened(model: fx.GraphModule) -> fx.Graph:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(model.graph, {}))
+    layers = {node: model.get_submodule(node.target) for node in graph.nodes if node.op == "call_module"}
+
+    def is_spare(x: Any) -> bool:
+        fresh = isinstance(x, fx.Node) and (x.target in _FRESH or type(layers.get(x)) in _FRESH_LAYERS)
+        return fresh and sum(user.target != "size" for user in x.users) == 1
+
+    for node in list(graph.nodes):
+        if node.kwargs:
+            continue
+        if type(layers.get(node)) is nn.Conv2d:
+            _shorten_convolution(node)
+        elif node.target is torch.reshape:
+            _shorten_shuffle(node)
+        elif node.target is torch.add and all(isinstance(x, fx.Node) for x in node.args):
+            if spare := [pair for pair in (node.args, node.args[::-1]) if is_spare(pair[0])]:
+                _shorten_sum(node, *spare[0])
+        elif node.target in _IN_PLACE and is_spare(node.args[0]):
+            if not (node.target is F.leaky_relu and node.args[1] < 0):
+                node.target = _IN_PLACE[node.target]
+    return graph
+
+
+def _shorten_convolution(node: Any) -> None:
+    with node.graph.inserting_before(node):
+        layer, (x,) = node.graph.create_node("get_attr", node.target), node.args
+        if x.target is pad_same and len(x.users) == 1 and x.args[3:] in ((), (0,)):
+            replace(node, node.graph.call_function(lean.convolve_same, (layer, *x.args[:3])))
+            node.graph.erase_node(x)
+        else:
+            replace(node, node.graph.call_function(lean.convolve, (layer, x)))
+
+
+def _shorten_sum(node: Any, spare: Any, other: Any) -> None:
+    node.target, node.args = lean.add_, (spare, other)
+    if other.target is pad and len(other.users) == 1 and other.args[2:] == ("constant", 0):
+        source, pads = other.args[:2]
+        channels_only = len(pads) == 8 and not any(pads[:3] + pads[4:])
+        if channels_only and isinstance(pads[3], int) and pads[3] > 0:
+            node.target, node.args = lean.add_to_first_channels_, (spare, source, pads[3])
+            node.graph.erase_node(other)
+
+
+def _shorten_shuffle(node: Any) -> None:
+    swap = node.args[0]
+    if swap.target is torch.permute and swap.args[1] == (0, 2, 1, 3, 4) and len(swap.users) == 1:
+        split = swap.args[0]
+        if split.target is torch.reshape and len(split.users) == 1:
+            node.target, node.args = lean.shuffle_channels, (*split.args, node.args[1])
+            node.graph.erase_node(swap)
+            node.graph.erase_node(split)
