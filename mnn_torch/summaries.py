@@ -40,7 +40,7 @@ class Summary:
 
     @property
     def flops(self) -> int:
-        """Twice the multiplications in the main graph's convolutions and matrix products, at the example sizes."""
+        """Twice the multiplications in the main graph's convolutions and matrix products."""
         return sum(layer.flops for layer in self.layers)
 
     def to_dict(self) -> dict[str, Any]:

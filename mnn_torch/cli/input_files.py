@@ -48,9 +48,8 @@ def read_inputs(
             )
         return {specs[0].name: torch.cat(samples)}
     if len(unnamed) != len(remaining):
-        raise InputError(
-            f"expected {len(specs)} inputs ({', '.join(map(describe, specs))}), got {len(named) + len(unnamed)}"
-        )
+        count = len(named) + len(unnamed)
+        raise InputError(f"expected {len(specs)} inputs ({', '.join(map(describe, specs))}), got {count}")
     return named | {s.name: _convert(*item, s, options) for s, item in zip(remaining, unnamed, strict=True)}
 
 

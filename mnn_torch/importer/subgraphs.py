@@ -42,7 +42,7 @@ def collect(b: Builder, like: Value, numbers: bool, nodes: Iterator[fx.Node], ex
     if numbers:
         symbols = [
             Sym(next(nodes), x.probe, exact and x.exact) if isinstance(x, Sym) else Sym(next(nodes), x, exact)
-            for x in b._elements(like)
+            for x in like.elements
         ]
         for symbol in symbols:
             symbol.node.meta["example"] = symbol.probe

@@ -58,6 +58,11 @@ class Value:
         """Whether the shape is the same for every input."""
         return self.const is not None or self.scalars is not None
 
+    @property
+    def elements(self) -> list[Scalar]:
+        """The numbers in a static value, flat. To use them as settings, call ``Builder.numbers``."""
+        return self.const.flatten().tolist() if self.const is not None else list(self.scalars or ())
+
     def tagged(self, layout: Layout) -> "Value":
         """The same tensor under another layout tag."""
         return replace(self, layout=layout)

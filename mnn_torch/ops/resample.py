@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .layout import Layout, from_nchw, to_nchw
-from .sampling import Coordinates, Mode, Step, float32, scaled_size, source_positions, taps
+from .sampling import Coordinates, Mode, Step, scaled_size, source_positions, taps
+from .sizes import fixed_float32
 from .tracing import channels_innermost, exporting_onnx, holds, is_eager, is_static, known
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
@@ -99,7 +100,7 @@ def _implied(n: int, m: int, scale: Step) -> bool:
     """Whether 1 / scale is n / m anyway."""
     if scale is None or isinstance(scale, (Tensor, tuple)):
         return False
-    scale = float32(scale)
+    scale = fixed_float32(scale)
     return scale == int(scale) or (is_static(n) and is_static(m) and n * scale == m)
 
 

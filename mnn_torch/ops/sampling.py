@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .tracing import exporting_onnx, is_static, specialised
+from .sizes import fixed_float32
+from .tracing import exporting_onnx, is_static
 
 Mode = Literal["nearest", "nearest_round", "bilinear", "bicubic"]
 Coordinates = Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel", "tf_half_pixel"]
@@ -15,21 +16,15 @@ Step = float | Tensor | tuple[float, float] | None
 A pair is (step, offset) outright, whatever the coordinate mode."""
 
 
-def float32(value: float) -> float:
-    """``value`` rounded to 24 bits, in Python arithmetic that ``torch.compile`` folds."""
-    mantissa, exponent = math.frexp(specialised(value if isinstance(value, (int, float)) else float(value)))
-    return math.ldexp(round(mantissa * 2**24), exponent - 24)
-
-
 def scaled_size(size: int, scale: float) -> int:
     """``trunc(size * scale)`` with a float32 product, in integer arithmetic when ``size`` is symbolic.
 
-    >>> scaled_size(10, 0.7), int(10 * float32(0.7))
+    >>> scaled_size(10, 0.7), int(10 * fixed_float32(0.7))
     (7, 6)
     """
-    scale = float32(scale)
+    scale = fixed_float32(scale)
     if is_static(size):
-        return int(float32(int(size) * scale))
+        return int(fixed_float32(int(size) * scale))
     # A scale this near a simple fraction acts as that fraction, for results below 2**23 / denominator.
     for denominator in range(1, 101):
         numerator = round(scale * denominator)
@@ -58,7 +53,7 @@ def _at_least(size: int, threshold: int) -> int:
 
 def _quotient(a: int, b: int, device: torch.device) -> float | Tensor:
     if is_static(a) and is_static(b):
-        return float32(a / b)
+        return fixed_float32(a / b)
     one = torch.ones(1, dtype=torch.float32, device=device)
     return (one * a) / (one * b)  # CUDA divides by a number through its reciprocal, which rounds twice.
 
@@ -73,7 +68,11 @@ def source_positions(n: int, m: int, scale: Step, coordinates: Coordinates, devi
     if scale is None:
         step = _quotient(n, m, device)
     else:
-        step = scale.float().reciprocal() if isinstance(scale, Tensor) else float32(1 / float32(scale))
+        step = (
+            scale.float().reciprocal()
+            if isinstance(scale, Tensor)
+            else fixed_float32(1 / fixed_float32(scale))
+        )
     if coordinates == "asymmetric":
         return i * step
     if coordinates == "tf_half_pixel":

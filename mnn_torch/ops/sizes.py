@@ -1,12 +1,13 @@
 """Arithmetic on sizes, which are Python numbers when eager and symbolic under compile and export."""
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .tracing import is_static, specialised
 
 Number = Any
 """An ``int``, a ``float`` or torch's symbolic twin of either."""
@@ -16,9 +17,13 @@ _HALF_ULP = 2.0**-24
 
 def float32(x: Number) -> Number:
     """Round to float32. A symbol cannot be rounded, which :func:`floor` and :func:`ceil` allow for."""
-    if torch.compiler.is_compiling() or isinstance(x, torch.SymFloat | torch.SymInt):
-        return torch.sym_float(x)
-    return struct.unpack("f", struct.pack("f", x))[0]
+    return fixed_float32(x) if is_static(x) else torch.sym_float(x)
+
+
+def fixed_float32(x: float) -> float:
+    """A setting rounded to 24 bits, in arithmetic that ``torch.compile`` folds. A trace fixes its value."""
+    mantissa, exponent = math.frexp(specialised(x if isinstance(x, (int, float)) else float(x)))
+    return math.ldexp(round(mantissa * 2**24), exponent - 24) if math.isfinite(mantissa) else mantissa
 
 
 def floor(x: Number) -> Number:

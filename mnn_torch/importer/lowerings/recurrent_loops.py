@@ -82,7 +82,7 @@ def fuse_recurrent(b: Builder, body: SubGraphProto, inputs: Sequence[Value]) -> 
     b.graph_name, b.op_index = body.name, position
     name = b.add_layer(Recurrence(cell, reverse), weights)
     b.graph_name, b.op_index = outer
-    *last, y = b._apply(name, (gates, steps, batch, *state), probe=shapes)
+    *last, y = b.call_layer(name, gates, steps, batch, *state, probe=shapes)
     step_shape = [1, batch, size] if cell == "lstm" else [batch, size, 1, 1]
     results = [
         *(b.call(torch.reshape, x, step_shape) for x in last),

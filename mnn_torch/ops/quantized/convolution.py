@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..sampling import float32
+from ..sizes import fixed_float32
 from .rounding import Float32Buffers, Grid, round_through_, scale_, shift_, to_steps
 
 Form = Literal["float_bias", "integer_bias", "tflite"]
@@ -106,7 +106,7 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
         """The output's codes before rounding. Sums of whole float32 numbers are exact up to 2**24."""
         weight, scale, bias = integers
         source = self.input_grid
-        ratio = float32(source.scale / target.scale)
+        ratio = fixed_float32(source.scale / target.scale)
         if self.form == "tflite":
             return shift_(scale_(self._sums(steps, weight, bias), _channels(scale * ratio)), target.zero)
         if self.depthwise:

@@ -7,7 +7,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..sampling import float32
+from ..sizes import fixed_float32
 from ..tracing import is_eager
 
 Rounding = Literal["away", "even", "trunc", "floor"]
@@ -25,7 +25,7 @@ class Grid:
 
 def reciprocal(scale: float) -> float:
     """The float32 factor that MNN quantises with. A scale of 0 marks a tensor that is always 0."""
-    return float32(1 / scale) if scale else 0.0
+    return fixed_float32(1 / scale) if scale else 0.0
 
 
 def with_gradient_of(value: Tensor, smooth: Tensor) -> Tensor:
