@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .format.errors import MNNError, printable
 from .importer.specs import TensorSpec
+from .ops.tracing import known
 
 _IMAGE_CHANNELS = (1, 3, 4)
 
@@ -65,8 +66,8 @@ def _channels_on_wrong_axis(spec: TensorSpec, x: Tensor) -> bool:
         return False
     other = 4 - spec.channel_axis
     return (
-        x.shape[spec.channel_axis] != channels
-        and x.shape[other] == channels
+        known(x.shape[spec.channel_axis] != channels)
+        and known(x.shape[other] == channels)
         and spec.shape[other] != channels
     )
 

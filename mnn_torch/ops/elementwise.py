@@ -1,10 +1,13 @@
 """The elementwise operators that torch has no single function for. MNN holds booleans as int32."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .reduction import widen
+from .tracing import exporting_onnx
 
 _RELATIONS = {"<": torch.lt, "<=": torch.le, "==": torch.eq, "!=": torch.ne, ">=": torch.ge, ">": torch.gt}
 
@@ -40,6 +43,18 @@ def squared_difference(a: Tensor, b: Tensor) -> Tensor:
 
 def mul_silu(a: Tensor, b: Tensor) -> Tensor:
     return a * F.silu(b)
+
+
+def erfinv(x: Tensor) -> Tensor:
+    """``torch.erfinv``. ONNX has none, so there it is Winitzki's estimate and two of Newton's steps."""
+    if not exporting_onnx():
+        return torch.erfinv(x)
+    log = torch.log((1 - x) * (1 + x))
+    middle = 2 / (math.pi * 0.147) + log / 2
+    y = estimate = x.sign() * (torch.sqrt(middle * middle - log / 0.147) - middle).relu().sqrt()
+    for _ in range(2):
+        y = y - (y.erf() - x) * torch.exp(y * y) * (math.sqrt(math.pi) / 2)
+    return torch.where(x.abs() < 1, y, estimate)
 
 
 def round_half_away(x: Tensor) -> Tensor:

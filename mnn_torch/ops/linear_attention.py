@@ -12,6 +12,8 @@ from .state import Stateful
 from .tracing import is_static, known
 
 _CHUNK = 64
+_LONGEST = 2**16
+"""No free length is longer in practice: one head's matrix of decays would take 17 GB."""
 
 
 class ShortConv(Stateful):
@@ -49,8 +51,7 @@ class GatedDeltaRule(Stateful):
         tensors = (q * self.key_size**-0.5, k, v.unflatten(1, (heads, self.value_size)).mT, gate, beta)
 
         memory = self.state[1] if self.state else q.new_zeros(batch, heads, self.key_size, self.value_size)
-        # ONNX has no triangular solve, and a traced length cannot be cut into chunks.
-        chunk = 1 if torch.onnx.is_in_onnx_export() else _CHUNK if is_static(length) else None
+        chunk = _CHUNK if is_static(length) else None  # A traced length cannot be cut into chunks.
         outputs = []
         for part in zip(*(x.split(chunk, 2) if chunk else [x] for x in tensors), strict=True):
             output, memory = _delta_rule(memory, *part)
@@ -80,6 +81,22 @@ def _delta_rule(
     writes = beta * (v - since_start * (k @ memory))
     if not known(gate.shape[2] == 1):
         earlier = (beta * between * (k @ k.mT)).tril(-1)
-        writes = torch.linalg.solve_triangular(earlier, writes, upper=False, unitriangular=True)
+        writes = _solve(earlier, writes)
     output = since_start * (q @ memory) + (between * (q @ k.mT)) @ writes
     return output, since_start[:, :, -1:] * memory + (k.mT * between[:, :, -1:]) @ writes
+
+
+def _solve(lower: Tensor, b: Tensor) -> Tensor:
+    """``inverse(I + lower) @ b`` for a strictly lower triangle."""
+    if not torch.onnx.is_in_onnx_export():
+        return torch.linalg.solve_triangular(lower, b, upper=False, unitriangular=True)
+    # ONNX has no solver. Each step joins the inverses of neighbouring diagonal blocks.
+    length = lower.shape[-1]
+    block = torch.arange(length, device=b.device)
+    joined = block[:, None] == block
+    inverse = joined.to(b.dtype)
+    for _ in range(((length if is_static(length) else _LONGEST) - 1).bit_length()):
+        block = block // 2
+        before, joined = joined, block[:, None] == block
+        inverse = inverse - inverse @ torch.where(joined & ~before, lower, 0) @ inverse
+    return inverse @ b

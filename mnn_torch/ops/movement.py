@@ -123,7 +123,7 @@ def arange(like: Tensor, start: Number, limit: Number, delta: Number, floating: 
     if floating:
         count = sizes.ceil(sizes.float32(sizes.float32(limit - start) / delta))
     else:
-        count = -((start - limit) // delta)
+        count = -sizes.floor_divide(start - limit, delta)
     steps = torch.arange(torch.sym_max(count, 0), dtype=torch.int32, device=like.device)
     if floating:
         return (steps.to(torch.promote_types(like.dtype, torch.float32)) * delta + start).to(like.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tracing import is_static, specialised
+from .tracing import exporting_onnx, is_static, specialised
 
 Number = Any
 """An ``int``, a ``float`` or torch's symbolic twin of either."""
@@ -39,6 +39,11 @@ def trunc(x: Number) -> Number:
     if isinstance(x, int | torch.SymInt):
         return x
     return floor(x) if x >= 0 else -floor(-x)
+
+
+def floor_divide(a: Number, b: Number) -> Number:
+    """``a // b``. The ONNX exporter rounds that toward zero, so there the division is made exact first."""
+    return (a - a % b) // b if exporting_onnx() else a // b
 
 
 def divide(a: Number, b: Number) -> Number:

@@ -26,7 +26,7 @@ CASES = [
     variant(OpType.EyeLike, "ints", None, [ints(3, 4)]),
     Case(OpType.Det, None, [floats(2, 3, 3)], resized=[floats(4, 3, 3)]),
     variant(OpType.Det, "matrix", None, [floats(5, 5)], tolerance=1e-4),
-    Case(OpType.Svd, unsigned_svd, [floats(4, 4)]),
+    Case(OpType.Svd, unsigned_svd, [floats(4, 4)], gaps={"onnx": "ONNX has no SVD"}),
     *(
         variant(OpType.Svd, label, multiplied_svd, [floats(*shape)], reference=np.copy)
         for label, shape in {"tall": (5, 3), "wide": (2, 4)}.items()

@@ -43,7 +43,7 @@ _ON_ANY: dict[Binary, Pair] = {
     Binary.POW: (torch.pow, None),
     Binary.MINIMUM: (torch.minimum, sizes.minimum),
     Binary.MAXIMUM: (torch.maximum, sizes.maximum),
-    Binary.FLOORDIV: (ops.floor_divide, operator.floordiv),
+    Binary.FLOORDIV: (ops.floor_divide, sizes.floor_divide),
     Binary.SquaredDifference: (ops.squared_difference, None),
     Binary.LOGICALOR: (ops.logical_or, None),
 }
@@ -94,12 +94,13 @@ _UNARY_ON_ANY: dict[Unary, Pair] = {
 _UNARY_ON_FLOATS: dict[Unary, Callable[..., Any]] = {
     Unary.EXP: ops.exp,
     Unary.BNLL: ops.softplus,
+    Unary.ERFINV: ops.erfinv,
     Unary.HARDSWISH: F.hardswish,
     Unary.SILU: F.silu,
     **{
         Unary[name.upper()]: getattr(torch, name)
         for name in (
-            *("sqrt", "rsqrt", "reciprocal", "log", "log1p", "expm1", "erf", "erfc", "erfinv", "sigmoid"),
+            *("sqrt", "rsqrt", "reciprocal", "log", "log1p", "expm1", "erf", "erfc", "sigmoid"),
             *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
         )
     },

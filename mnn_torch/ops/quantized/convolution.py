@@ -99,7 +99,7 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
         if self.form != "float_bias":
             needed = torch.maximum(needed, bias.abs() / (_LARGEST_BIAS * self.input_grid.scale))
         if self.form == "tflite":
-            needed = needed.amax()
+            needed = needed.max()
         return torch.where(needed > self.weight_scale.abs(), needed * (1 + 0.49 / high), self.weight_scale)
 
     def _codes(self, steps: Tensor, integers: Integers, target: Grid) -> Tensor:
