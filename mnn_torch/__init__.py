@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .comparing import compare as compare
     from .exporting import export_onnx as export_onnx
     from .format.errors import MNNError as MNNError
+    from .heads import replace_head as replace_head
     from .importer.specs import TensorSpec as TensorSpec
     from .inputs import InputError as InputError
     from .loading import load as load
@@ -25,6 +26,7 @@ _HOMES = {
     "compare": ".comparing",
     "export_onnx": ".exporting",
     "load": ".loading",
+    "replace_head": ".heads",
     "save": ".saving",
     "summary": ".summaries",
     "supported_ops": ".loading",

@@ -112,8 +112,9 @@ def test_write_back(case, tmp_path):
                 weight.mul_(1 + torch.rand_like(weight) / 8)
         report = mnn_torch.save(model, path)
         expected = mnn_torch.load(path)(*case.inputs())
-        if report.rounded:  # A layer that computes in int8 stays int8.
-            assert {weight.storage for weight in report.rounded} == {"int8"}
+        if report.rounded:  # A layer that computes in int8 keeps its integers.
+            assert {weight.storage for weight in report.rounded} <= {layer.storage for layer in model.layers}
+            assert all("int" in weight.storage for weight in report.rounded)
             assert torch.cosine_similarity(model(*case.inputs()).flatten(), expected.flatten(), 0) > 0.999
         else:
             assert_matches(model(*case.inputs()), expected, 1e-5)

@@ -21,6 +21,7 @@ from .passes import FUSIONS, PASSES
 from .specs import Shape, TensorSpec, attempts, input_specs
 from .values import Value
 from .walk import LoweringError, Walk, needed_ops, unsupported_ops
+from .widths import follow_widths
 from .writer import Context, Parts
 
 
@@ -105,7 +106,7 @@ def _finish(
         node = b.node(x)
         function = sizes.own_copy if _reaches_state(node) else sizes.contiguous
         nodes.append(b.emit("call_function", function, (node,), {}, probe.meta_like, x.meta))
-    parts = b.finish(tuple(nodes), *PASSES)
+    parts = b.finish(tuple(nodes), *PASSES, follow_widths)
     plan = BatchPlan()
     if batches:
         plan = plan_batches(

@@ -8,18 +8,21 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from ..format.errors import MNNError
 from ..model import Model
+from ..ops import Scale
 from ..structure import Part, calls
 
 RESIZABLE = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 """Layers that may be replaced by one of another width."""
 
+_PER_CHANNEL = (Scale, nn.PReLU)
 _WIDTHS = ("in_channels", "out_channels", "in_features", "out_features", "groups")
+_COUNTS = ("channels", "num_parameters")
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode", "output_padding")
 _WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm)
 
 
 def check_edits(model: Model) -> set[str]:
-    """Raise for an edit that cannot be saved, and return the names of the layers whose width changed."""
+    """Raise for an edit that cannot be saved, and name the layers and lone parameters whose width changed."""
     modules = dict(_modules(model))
     if added := next(
         (name for name in modules if name not in model._structure and _is_new(name, model, modules)), None
@@ -33,8 +36,7 @@ def check_edits(model: Model) -> set[str]:
         for hook in module._forward_pre_hooks.values():
             if isinstance(hook, _WEIGHT_HOOKS):
                 hook(module, ())  # Their weight is only brought up to date by a call.
-        if _check_layer(name, part, module):
-            resized.add(name)
+        resized.update(_check_layer(name, part, module))
     return resized
 
 
@@ -60,7 +62,7 @@ def _is_new(name: str, model: Model, modules: dict[str, nn.Module]) -> bool:
     return parent in model._structure and isinstance(modules[parent], model._structure[parent].kind)
 
 
-def _check_layer(name: str, part: Part, module: nn.Module) -> bool:
+def _check_layer(name: str, part: Part, module: nn.Module) -> Iterator[str]:
     stock = next((kind for kind in RESIZABLE if issubclass(part.kind, kind)), None)
     if part.kind is fx.GraphModule and isinstance(module, fx.GraphModule):
         _check_calls(name, part, module)
@@ -69,27 +71,27 @@ def _check_layer(name: str, part: Part, module: nn.Module) -> bool:
         raise MNNError(
             f"layer '{name}' is now a {found} with another forward, but the file has a {part.kind.__name__}"
         )
+    free = _WIDTHS if stock else _COUNTS if part.kind in _PER_CHANNEL else ()
     replaced = stock is not None and not isinstance(module, part.kind)
     for key, before in part.settings.items():
         now = getattr(module, key, None)
-        if (
-            now != before
-            and before == before
-            and not (stock and (key in _WIDTHS or (replaced and key not in _GEOMETRY)))
-        ):
+        if now != before and before == before and key not in free and (key in _GEOMETRY or not replaced):
             raise MNNError(f"layer '{name}' now has {key}={now!r}, but the file has {before!r}")
     if isinstance(module, RESIZABLE):
-        return tuple(module.weight.shape) != part.shapes["weight"]
+        if tuple(module.weight.shape) != part.shapes["weight"]:
+            yield name
+        return
     own = {key.removesuffix("_orig") for key, _ in module.named_parameters(recurse=False)}
     for key in sorted(own | part.shapes.keys()):
-        tensor = getattr(module, key, None)
+        tensor, stored = getattr(module, key, None), part.shapes.get(key)
         shape = tuple(tensor.shape) if isinstance(tensor, Tensor) else None
-        if shape != part.shapes.get(key):
+        if shape == stored:
+            continue
+        # What holds a number for each channel has to follow a layer of another width.
+        if not (shape and stored and len(shape) == len(stored) and (free or not name)):
             path = f"{name}.{key}".lstrip(".")
-            raise MNNError(
-                f"parameter '{path}' has the shape {shape}, but the file has {part.shapes.get(key)}"
-            )
-    return False
+            raise MNNError(f"parameter '{path}' has the shape {shape}, but the file has {stored}")
+        yield name or key
 
 
 def _check_calls(name: str, part: Part, module: fx.GraphModule) -> None:

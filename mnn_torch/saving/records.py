@@ -28,7 +28,7 @@ from ..importer.values import Origin
 from ..model import Model
 from ..source import field_at, op_at
 from .edits import RESIZABLE
-from .widths import widths, with_wider_reshapes, with_widths
+from .widths import widths, with_cast_scales, with_count, with_wider_reshapes, with_widths
 
 Storage = Literal["original", "float32", "fp16", 2, 3, 4, 5, 6, 7, 8] | None
 
@@ -69,11 +69,12 @@ def updated_net(model: Model, resized: set[str], storage: Storage) -> Net:
         try:
             layer = weights[0].name.rpartition(".")[0]
             op, had_bias = op_at(source, weights[0].origin), "bias" in model._structure[layer].shapes
-            op = _updated_op(op, weights, graph or net, storage, layer in resized, had_bias)
+            is_resized = (layer or weights[0].name) in resized
+            op = _updated_op(op, weights, graph or net, storage, is_resized, had_bias)
         except MNNError as error:
             raise MNNError(f"layer '{weights[0].name.removesuffix('.weight')}': {error}") from error
         (graph.nodes if graph else net.oplists)[position] = op
-    return with_wider_reshapes(net, model)
+    return with_wider_reshapes(with_cast_scales(net, model) if resized else net, model)
 
 
 def _updated_op(
@@ -99,6 +100,8 @@ def _updated_op(
                 op.main.bias_term = 1
         if resized:
             op = with_widths(op, layer)
+    elif resized:
+        op = with_count(op, weights[0].tensor.shape)
     for field, tensor in values.items():
         _store(op, field, tensor, storage)
     return op

@@ -29,7 +29,7 @@ def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight
             saved = import_file(ModelFile(net, "the file", 0, False), model.source.options)
     except MNNError as error:
         raise MNNError(f"{blame}{error}") from error
-    _check_constants(model, saved)
+    _check_constants(model, saved, bool(resized))
 
     current = {weight.name: weight.tensor for weight in weights_of(model)}
     rounded = []
@@ -46,14 +46,14 @@ def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight
     try:
         inputs = model.example_inputs()
         expected = _outputs(model, inputs)
-    except (MNNError, RuntimeError) as error:
+    except (MNNError, RuntimeError, ValueError) as error:
         raise MNNError(f"{blame}the model does not run: {error}") from error
     error = max(map(relative_error, _outputs(saved, inputs), expected))
-    if error == torch.inf and resized:
-        raise MNNError(f"{blame}the file's outputs would not have the model's shapes")
+    allowed = max(1e-4, 8 * torch.finfo(model._anchor.dtype).eps)
+    if resized and (error == torch.inf or (error > allowed and not rounded)):
+        raise MNNError(f"{blame}the file would not compute what the model does")
     if hooked:
         saved.load_state_dict(current, strict=False)
-        allowed = max(1e-4, 8 * torch.finfo(model._anchor.dtype).eps)
         if not resized and max(map(relative_error, _outputs(saved, inputs), expected)) > allowed:
             raise MNNError(
                 f"a forward hook on '{', '.join(hooked[:5])}' changes the result, and no file can hold it"
@@ -67,14 +67,14 @@ def _outputs(model: Model, inputs: tuple[Tensor, ...]) -> list[Tensor]:
         return [x.cpu() for x in tree_leaves(model(*inputs))]
 
 
-def _check_constants(model: Model, saved: Model) -> None:
+def _check_constants(model: Model, saved: Model, resized: bool) -> None:
     """Buffers are folded from the file and never written back, so they must be as they were."""
     expected = dict(saved.named_buffers())
     for name, buffer in model.named_buffers():
         other = expected.get(name)
-        if other is None or other.shape != buffer.shape or name.endswith(".weight_scale"):
+        if other is None or (resized and other.shape != buffer.shape) or name.endswith(".weight_scale"):
             continue
         # Whatever narrower type the model has been cast to, it still agrees this far.
         ours, theirs = buffer.cpu().double(), other.to(buffer.dtype).double()
-        if not torch.allclose(ours, theirs, 2**-7, 2**-24, equal_nan=True):
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 2**-7, 2**-24, equal_nan=True):
             raise MNNError(f"the constant '{name}' was changed; only parameters can be saved")

@@ -1,20 +1,38 @@
 """Saving a convolution or linear layer that was replaced by one of another width."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import nn
 
 from ..format.errors import MNNError
-from ..format.schema import Axis, Convolution2D, DataFormat, InnerProduct, Net, Op, OpType, Reshape, Usage
+from ..format.schema import (
+    Axis,
+    Blob,
+    Convolution2D,
+    DataFormat,
+    InnerProduct,
+    Net,
+    Op,
+    OpType,
+    PRelu,
+    QuantizedFloatParam,
+    Reshape,
+    Scale,
+    Usage,
+)
 from ..format.weights import make_blob
 from ..model import Model
+from ..ops.quantized.rounding import Int8ToFloat
 
 Layer = nn.Conv2d | nn.ConvTranspose2d | nn.Linear
 
 _DEPTHWISE = (OpType.ConvolutionDepthwise, OpType.DeconvolutionDepthwise)
-_KEEPING_WIDTH = (OpType.ConvertTensor, OpType.ReLU, OpType.ReLU6, OpType.Int8ToFloat)
+_KEEPING_WIDTH = (
+    *(OpType.ConvertTensor, OpType.Squeeze, OpType.Reshape, OpType.Int8ToFloat, OpType.Scale),
+    *(OpType.ReLU, OpType.ReLU6, OpType.PReLU, OpType.Sigmoid, OpType.TanH, OpType.UnaryOp, OpType.Softmax),
+)
 
 
 def widths(layer: Layer) -> tuple[int, int, int]:
@@ -40,6 +58,30 @@ def with_widths(op: Op, layer: Layer) -> Op:
         raise MNNError("the file's op is depthwise, so it needs as many inputs and outputs as groups")
     common = replace(p.common, input_count=inputs, output_count=outputs, group=groups)
     return replace(op, main=replace(p, common=common))
+
+
+def with_count(op: Op, shape: Sequence[int]) -> Op:
+    """A Scale, PReLU or Const that is ready for a weight of this shape."""
+    p = op.main
+    if isinstance(p, Scale):
+        return replace(op, main=replace(p, channels=shape[0]))
+    if isinstance(p, PRelu):
+        return replace(op, main=replace(p, slope_count=shape[0]))
+    if not isinstance(p, Blob):
+        raise MNNError(f"an op of type {op.type.name} cannot change its width")
+    return replace(op, main=make_blob(np.zeros(shape, np.float32), p.data_format))
+
+
+def with_cast_scales(net: Net, model: Model) -> Net:
+    """``net`` with the one scale of each Int8ToFloat that no longer has a scale for each channel."""
+    ops = list(net.oplists)
+    for layer in model.layers:
+        cast, p = getattr(model, layer.identifier, None), ops[layer.position].main
+        if isinstance(cast, Int8ToFloat) and isinstance(p, QuantizedFloatParam):
+            scale = cast.scale.cpu().numpy().reshape(-1)
+            if len(scale) == 1 and len(set(p.tensor_scale.tolist())) > 1:
+                ops[layer.position] = replace(ops[layer.position], main=replace(p, tensor_scale=scale))
+    return replace(net, oplists=ops)
 
 
 def with_wider_reshapes(net: Net, model: Model) -> Net:
@@ -75,7 +117,7 @@ def _reshapes_after(net: Net, position: int) -> Iterator[int]:
         if carrying.intersection(op.input_indexes[:1]):
             if op.type == OpType.Reshape:
                 yield index
-            elif op.type in _KEEPING_WIDTH:
+            if op.type in _KEEPING_WIDTH:
                 carrying.update(op.output_indexes)
 
 

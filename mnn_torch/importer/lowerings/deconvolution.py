@@ -117,7 +117,7 @@ def _split(margins: Margins, strides: Ints) -> tuple[Ints, Ints, Margins]:
 
 def _pad(b: Builder, x: Value, amount: Callable[[int, int], int], margins: Margins, strides: Ints) -> Value:
     pads = [b.scalar(amount, margin, s) for pair, s in zip(margins, strides, strict=True) for margin in pair]
-    return b.call(pad, x, [0, 0, 0, 0, *pads], probe=windows.probe_pad) if any(pads) else x
+    return b.call(pad, x, [0, 0, 0, 0, *pads], "constant", 0.0, probe=windows.probe_pad) if any(pads) else x
 
 
 def _probe(window: Window, padding: Ints, extra: Ints, outputs: int) -> probe.Probe:

@@ -143,9 +143,14 @@ def _int8(p: Convolution2D, old: Convolution2D, layer: Int8Conv2d, integers: Int
 def _uint8(p: TfQuantizedConv2D, layer: Int8Conv2d, integers: Integers) -> TfQuantizedConv2D:
     weight, scale, bias = map(_array, integers)
     zero, step = -layer.weight_range[0], float(scale[0]) or 1.0
+    codes = (weight + zero).astype(np.uint8).transpose(2, 3, 1, 0).reshape(-1)
+    grid = layers.uint8_grid(p.filter_quantized_param)
+    same_bias = np.array_equal(bias, p.bias.astype(np.float32)) if len(p.bias) else not bias.any()
+    if same_bias and (zero, step) == (grid.zero, grid.scale) and np.array_equal(codes, p.weight):
+        return p
     return replace(
         p,
-        weight=(weight + zero).astype(np.uint8).transpose(2, 3, 1, 0).reshape(-1),
+        weight=codes,
         bias=bias.astype(np.int32),
         biasflag=True,
         filter_quantized_param=QuantizedParam(zero_point=zero, scale=step),
