@@ -55,14 +55,14 @@ def _quantize(*paths):
     _tools.mnnquant(["mnnquant", *paths])
 
 
-def quantize(network, folder, size, method, **settings):
+def quantize(network, folder, size, method, samples=None, **settings):
     """The path of ``network`` after MNN's converter and its offline quantiser."""
     from PIL import Image
 
     folder = Path(folder)
     source = oracle.convert_torch(network, {"x": torch.zeros(1, 3, size, size)}, folder / "float.mnn")
     (folder / "images").mkdir()
-    for i, image in enumerate(images(8, size, seed=1)):
+    for i, image in enumerate(images(8, size, seed=1) if samples is None else samples):
         Image.fromarray(((image + 1) * 127.5).astype(np.uint8).transpose(1, 2, 0)).save(
             folder / f"images/{i}.png"
         )
