@@ -31,7 +31,7 @@ def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Output
         )
     if mode == "rewritten":
         return graph(*inputs)
-    if torch.compiler.is_exporting() and not tracing.is_static(counts[0]):
+    if not tracing.is_static(counts[0]) and (torch.compiler.is_exporting() or tracing.keeps_loops()):
         return scan_samples(graph, inputs, enlarged)
     if mode == "vmap":
         try:
@@ -45,6 +45,8 @@ def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Output
 
 def samples_of(plan: BatchPlan, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     """The inputs of each run that the file's own graph needs for this batch."""
+    if plan.modes and not plan.candidates:  # The module's graph was rewritten for every batch.
+        plan = plan._replace(candidates=plan.modes[0][0])
     enlarged, mode = _choose(plan, inputs)
     counts = {len(inputs[i]) for i in enlarged}
     if mode == "graph" or len(counts) != 1 or counts == {0}:

@@ -112,6 +112,23 @@ def test_batches_train_compile_and_export(name, tmp_path):
     assert_matches(exported.module()(x), expected, 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_graph_run_per_sample_compiles_for_many_batch_sizes(fullgraph, tmp_path):
+    """With ``fullgraph``, a ninth graph would be an error. Without it, Inductor cannot take a loop."""
+    torch.compiler.reset()
+    network, path = converted(ASSUMING_ONE["global-mean"][1], [IMAGE], tmp_path)
+    model = mnn_torch.load(path)
+    compiled = torch.compile(model, fullgraph=fullgraph, backend="aot_eager" if fullgraph else "inductor")
+    for count in range(1, 12) if fullgraph else (4, 5):
+        x = torch.rand(count, *IMAGE)
+        results = compiled(x), torch.cat([network(sample[None]) for sample in x])
+        assert_matches(*results, 1e-5)
+        weights = next(model.parameters()), network.conv.weight
+        gradients = (torch.autograd.grad(y.square().sum(), w) for y, w in zip(results, weights, strict=True))
+        assert_matches(*gradients, 1e-4)
+
+
 @corpus.each_model("basic", where=lambda entry: all(len(x["shape"]) == 4 for x in entry["inputs"]))
 def test_three_images_give_three_of_mnns_single_results(name):
     samples = [corpus.inputs(name, seed) for seed in range(3)]

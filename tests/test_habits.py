@@ -1,4 +1,4 @@
-"""An imported model does what any ``nn.Module`` does. The torch network that it came from is the reference."""
+"""An imported model does what any ``nn.Module`` does. Its source network is the reference."""
 
 import copy
 import io

@@ -48,6 +48,20 @@ def exporting_onnx() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 
 
+def keeps_loops() -> bool:
+    """Whether the graph being traced may hold a loop of free length.
+
+    ``torch.compile`` allows that with ``fullgraph=True``; otherwise Inductor cannot read the loop's counter.
+    """
+    context = torch._guards.TracingContext.try_get()
+    symbols = context and context.fake_mode and context.fake_mode.shape_env
+    return bool(symbols and symbols.allow_scalar_outputs)
+
+
+# What torch.compiler.assume_constant_result does, without a second's import of the compiler.
+keeps_loops._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def channels_innermost(x: Tensor) -> bool:
     """Whether (N, C, ...) is stored channels last. Unlike ``is_contiguous``, this works under ``vmap``."""
     return x.ndim > 2 and known(x.stride(1) == 1) and not known(x.stride(-1) == 1)
