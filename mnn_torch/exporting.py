@@ -37,8 +37,12 @@ _RESIZINGS: tuple[Callable[[int, int], int], ...] = (
     lambda size, k: size + 2 + 4 * (k % 2),
     lambda size, k: size + 32,
     lambda size, k: (size + 1) // 2,
+    lambda size, k: size + size // 2 if size > 4 else size,
 )
-"""Other values for the ``k``-th free size: odd and even ones, since padding and strides tell them apart."""
+"""Other values for the ``k``-th free size: odd and even ones, since padding and strides tell them apart.
+
+The last keeps equal sizes equal and channels as they are, for inputs that must fit each other.
+"""
 
 
 class ExportError(MNNError):
