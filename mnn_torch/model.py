@@ -17,6 +17,7 @@ from .importer.specs import TensorSpec
 from .inputs import InputError, describe, explain, prepare
 from .ops import state, tracing
 from .ops.samples import Outputs
+from .parallel import reaching_all_parameters
 from .shortcuts import Shortcut
 from .source import Source
 from .structure import structure
@@ -87,7 +88,7 @@ class Model(Program):
     def _forward(self, *given: Any) -> Outputs:
         inputs = prepare(self.input_specs, given, self._anchor.dtype)
         try:
-            return run_batch(self._run, self.batching, inputs)
+            return reaching_all_parameters(self, run_batch(self._run, self.batching, inputs))
         except (RuntimeError, ValueError, IndexError) as error:
             ours = not torch.compiler.is_compiling() and type(error) in (RuntimeError, ValueError, IndexError)
             if ours and (reason := explain(self.input_specs, inputs)):
