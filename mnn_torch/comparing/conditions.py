@@ -1,5 +1,6 @@
 """Tests on an op and its inputs, from which the table of MNN's defects is made."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,8 @@ def misplaces_blocks(p: Any, s: Step) -> bool:
     space = s.inputs[0] if s.op.type.name == "SpaceToBatchND" else s.outputs[0]
     if space.layout == "NHWC" and len(space.meta) > 1:
         return True
+    if not (blocks and leading):
+        return False  # They are only known when the model runs.
     if len(blocks) == len(leading) == 2:
         return bool(leading[0] % blocks[0]) or leading[1] != leading[0] // blocks[0] * blocks[1]
     return not (len(blocks) == 1 and space.meta.ndim == 3 and leading == [0])
@@ -78,7 +81,8 @@ def scrambles_axes(p: Any, s: Step) -> bool:
 def pads_many_axes(p: Any, s: Step) -> bool:
     amounts = given(s, 1)
     padded = [any(pair) for pair in zip(amounts[::2], amounts[1::2], strict=True)]
-    return sum(is_padded or axis == 0 or padded[axis - 1] for axis, is_padded in enumerate(padded)) > 3
+    axes = sum(own or before for before, own in itertools.pairwise([False, *padded]))
+    return p.mode.name != "CONSTANT" and axes > 3
 
 
 def mirrors_too_far(p: Any, s: Step) -> bool:
@@ -93,6 +97,12 @@ def begins_early(p: Any, s: Step) -> bool:
 
 def transposes_a_vector(p: Any, s: Step) -> bool:
     return (p.transpose_a and len(shape(s)) == 1) or (p.transpose_b and len(shape(s, 1)) == 1)
+
+
+def has_odd_mask(p: Any, s: Step) -> bool:
+    """Whether an Attention's mask is for each head, or for more keys than queries without a cache."""
+    per_head = len(shape(s, 3)) > 2 and shape(s, 3)[-3] > 1
+    return per_head or (not p.kv_cache and shape(s, 1)[1] > shape(s)[1])
 
 
 def steps_back(p: Any, s: Step) -> bool:

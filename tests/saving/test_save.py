@@ -200,6 +200,7 @@ def test_a_published_model_is_saved_unchanged_and_tuned(name, tmp_path):
         return
     tensors = [torch.tensor(inputs[spec.name]) for spec in model.input_specs]
     mnn_torch.save(tune(model, tensors, steps=2, rate=1e-4), path)
+    assert all(weight.grad is not None for weight in model.parameters())
     with torch.no_grad():
         actual, expected = model.run(dict(zip(inputs, tensors, strict=True))), oracle.run(path, inputs)
     assert any(not np.array_equal(x, corpus.mnn_outputs(name)[key]) for key, x in expected.items())

@@ -63,7 +63,9 @@ def plan_batches(
         return BatchPlan()
     if mode == "rewritten":
         first.apply_repairs()
-        return BatchPlan() if len(candidates) == 1 else BatchPlan(candidates, ((usual, mode),), "vmap")
+        if len(candidates) == 1:
+            return BatchPlan(modes=((usual, mode),))
+        return BatchPlan(candidates, ((usual, mode),), "vmap")
     others = [
         (enlarged, trace(enlarged, repair=False)[1]) for enlarged in _sets(candidates) if enlarged != usual
     ]

@@ -1,0 +1,80 @@
+"""Where MNN is broken, a comparison says so, and points to a page that lists the case."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import mnn_torch
+from mnn_torch import cli
+from mnn_torch.comparing.defects import DEFECTS, known_defect
+from mnn_torch.comparing.trace import Trace
+from mnn_torch.format import read, schema
+from mnn_torch.format.schema import OpType
+from tests.cases import (
+    annotated,
+    convolution,
+    elementwise,
+    int8,
+    padding,
+    reduction,
+    slicing,
+    space,
+    transformer,
+)
+from tests.graphs import Graph
+
+FAMILIES = annotated, convolution, elementwise, int8, padding, reduction, slicing, space, transformer
+ROWS = {str(case): case for family in FAMILIES for case in family.CASES}
+CATALOGUE = Path(__file__).parents[2] / "ops"
+WRONG_IN_MNN = {
+    "Attention-unmasked-NCHW": "masks the future",
+    "BinaryOp-LESS-negative-NCHW": "bits of floats",
+    "BinaryOp-annotated-MAXIMUM-NC4HW4": "output's scale",
+    "Convolution-annotated-4-bit-NC4HW4": "4-bit",
+    "Dilation2D-pad-NCHW": "every item but the first",
+    "Padding-EDGE-every-axis-NCHW": "outer axes",
+    "SpaceToBatchND-odd-NCHW": "misplaces blocks",
+    "StridedSlice-before-start-NCHW": "wraps around",
+    "TopKV2-ties-NCHW": "another order",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", WRONG_IN_MNN)
+def test_a_divergence_gets_its_cause(row):
+    result = mnn_torch.compare(ROWS[row].file, ROWS[row].inputs())
+    assert WRONG_IN_MNN[row] in result.first_divergence.cause
+    assert repr(result).endswith(result.first_divergence.cause)
+
+
+@pytest.mark.parametrize("row", ["Int8ToFloat-int8-input-NC4HW4", "Pooling-annotated-other-grid-NC4HW4"])
+def test_handing_tensors_to_and_from_mnn_adds_no_error(row):
+    assert mnn_torch.compare(ROWS[row].file, ROWS[row].inputs()).passed
+
+
+@pytest.mark.parametrize("family", [padding, space, transformer], ids=lambda family: family.__name__)
+def test_an_op_that_mnn_gets_right_has_no_defect(family):
+    for case in (case for case in family.CASES if case.reference is None):
+        model = case.model()
+        outputs = [spec.name for spec in model.output_specs]
+        trace = Trace(read(case.file), model.input_specs, case.inputs(), outputs)
+        assert not any(map(known_defect, trace.steps.values())), str(case)
+
+
+@pytest.mark.parametrize("page", DEFECTS)
+def test_each_defect_is_about_ops_on_its_page(page):
+    text = (CATALOGUE / f"{page}.md").read_text()
+    kinds = {kind for types, _, _ in DEFECTS[page] for kind in types.split()}
+    assert kinds <= mnn_torch.supported_ops()
+    assert [kind for kind in kinds if not re.search(rf"\b{kind}\b", text)] == []
+
+
+@pytest.mark.slow
+def test_a_crash_is_reported_with_its_layer(tmp_path, capsys):
+    graph = Graph()
+    y = graph.op(OpType.TanH, None, graph.input("x", (2, 6, 3, 5)))
+    y, _ = graph.op(OpType.Slice, schema.Slice(axis=1), y, name="halves", outputs=2)
+    (tmp_path / "m.mnn").write_bytes(graph.file(graph.op(OpType.Sigmoid, None, y)))
+    assert cli.main(["compare", str(tmp_path / "m.mnn")]) == 2
+    assert re.search(r"at Slice layer 'halves', MNN crashed.*ops/shapes.md", capsys.readouterr().err)
