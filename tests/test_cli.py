@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,10 +64,10 @@ def test_photos_as_people_save_them():
     Image.fromarray(PIXELS).quantize(256, Image.Quantize.MAXCOVERAGE).save("palette.png")
     Image.fromarray(PIXELS[..., 0]).save("grey.png")
     Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save("deep.png")
-    batch = run(
-        identity((1, 6, 8, 3), "NHWC"), "rotated.png", "alpha.png", "palette.png", "grey.png", "deep.png"
-    )
-    np.testing.assert_array_equal(batch["file"], [PIXELS] * 3 + [PIXELS[..., [0, 0, 0]]] * 2)
+    Image.open("deep.png").save("deep.pgm")
+    files = "rotated.png", "alpha.png", "palette.png", "grey.png", "deep.png", "deep.pgm"
+    batch = run(identity((1, 6, 8, 3), "NHWC"), *files)
+    np.testing.assert_array_equal(batch["file"], [PIXELS] * 3 + [PIXELS[..., [0, 0, 0]]] * 3)
     np.testing.assert_array_equal(run(identity((1, 1, 6, 8)), "grey.png")["file"][0, 0], PIXELS[..., 0])
 
 
@@ -106,6 +107,10 @@ def test_arrays_go_by_name_or_in_order():
         (["run", data.UPSCALER, "empty"], "empty: cannot identify image"),
         (["run", data.UPSCALER, "flat.npy"], "must have rank 4"),
         (["run", data.UPSCALER, "objects.npy"], "objects.npy: "),
+        (["run", data.UPSCALER, "header.npy"], "header.npy: "),
+        (["run", data.UPSCALER, "damaged.npz"], "damaged.npz: "),
+        (["run", data.UPSCALER, "float.tif"], "float.tif: its 32-bit pixels have no fixed range"),
+        (["run", data.UPSCALER, "flat.npy", "--normal", "0.5"], "apply to images"),
         (["run", data.UPSCALER, "flat.npy", "-o", "flat.npy"], "would overwrite an input"),
         (["run", data.UPSCALER, "flat.npy", "--device", "xla"], "has no xla device"),
         (["run", data.UPSCALER, data.PHOTO, "--mean", "1,2"], "mean"),
@@ -115,6 +120,11 @@ def test_an_error_is_one_line(args, message, capsys):
     open("empty", "w").close()
     np.save("flat.npy", np.zeros(3))
     np.save("objects.npy", np.array([{}]))
+    Path("header.npy").write_bytes(Path("flat.npy").read_bytes().replace(b"}", b"("))
+    np.savez_compressed("whole.npz", image=PIXELS)
+    whole = Path("whole.npz").read_bytes()
+    Path("damaged.npz").write_bytes(whole[:59] + b"\xff" * 8 + whole[67:])
+    Image.fromarray(np.float32(PIXELS[..., 0] / 255)).save("float.tif")
     assert main(list(map(str, args))) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -1,7 +1,9 @@
 """Turning the files named on the command line into a model's inputs."""
 
 import argparse
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from ..inputs import InputError, describe
 from ..ops import ImageProcess
 
 _MODES = {1: "RGB", 3: "RGB", 4: "RGBA"}
+_DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 def read_inputs(
@@ -39,13 +42,15 @@ def read_inputs(
             unnamed += [(path, array) for array in content.values()]
         else:
             raise InputError(f"{path}: holds {', '.join(content)}, but the inputs are {', '.join(by_name)}")
+    adjusts = options.mean != [[0]] or options.normal != [[1]] or options.bgr or options.size
+    if adjusts and not any(isinstance(content, Image.Image) for _, content in unnamed):
+        raise InputError("--mean, --normal, --bgr and --size apply to images; arrays are passed as they are")
     remaining = [spec for spec in specs if spec.name not in named]
     if len(specs) == len(remaining) == 1 and len(unnamed) > 1:
         samples = [_convert(path, content, specs[0], options) for path, content in unnamed]
         if any(x.shape[1:] != samples[0].shape[1:] or x.ndim < 2 for x in samples):
-            raise InputError(
-                f"cannot make one batch of shapes {[list(x.shape) for x in samples]}; see --size"
-            )
+            shapes = [list(x.shape) for x in samples]
+            raise InputError(f"cannot make one batch of shapes {shapes}; for images, see --size")
         return {specs[0].name: torch.cat(samples)}
     if len(unnamed) != len(remaining):
         count = len(named) + len(unnamed)
@@ -57,10 +62,12 @@ def open_photo(path: str | Path) -> Image.Image:
     """A photo the way up that viewers show it, with 8 bits a channel."""
     with Image.open(path) as file:
         image = ImageOps.exif_transpose(file)
-    # Pillow's own conversion would clip 16-bit grey instead of scaling it.
-    return (
-        Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode.startswith("I;16") else image
-    )
+    # Pillow's own conversion would clip deep grey instead of scaling it. It opens 16-bit PGM as "I".
+    if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit pixels have no fixed range; scale them and save a .npy file")
+    return image.convert("RGBA") if image.mode == "P" else image
 
 
 def _read(path: str) -> np.ndarray | dict[str, np.ndarray] | Image.Image:
@@ -69,7 +76,7 @@ def _read(path: str) -> np.ndarray | dict[str, np.ndarray] | Image.Image:
             return open_photo(path)
         content = np.load(path)
         return content if isinstance(content, np.ndarray) else dict(content)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, Image.DecompressionBombError) as error:
+    except (*_DAMAGE, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
