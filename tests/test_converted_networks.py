@@ -136,6 +136,16 @@ def test_attention(tmp_path, spelling, flags):
 
 def test_torch_encoder_layer(tmp_path):
     def build():
-        return nn.Sequential(nn.TransformerEncoderLayer(12, 3, 20, activation="gelu", batch_first=True))
+        return nn.Sequential(nn.TransformerEncoderLayer(12, 3, 20, batch_first=True))
 
     round_trip(tmp_path, build, [(1, 5, 12)], [(2, 5, 12)])
+
+
+def test_torch_encoder_layer_with_gelu_matches_mnn(tmp_path):
+    """The converter swaps GELU for an approximation, so the source is no reference for this file."""
+    torch.manual_seed(0)
+    layer = nn.Sequential(nn.TransformerEncoderLayer(12, 3, 20, activation="gelu", batch_first=True)).eval()
+    x, axes = torch.randn(2, 5, 12), {"x": {0: "batch"}}
+    path = oracle.convert_torch(layer, {"x": x}, tmp_path / "model.mnn", dynamic_axes=axes)
+    for batch in (x, x[:1]):
+        assert_matches(mnn_torch.load(path)(batch), oracle.run(path, {"x": batch}), 1e-5)
