@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .loading import load as load
     from .loading import supported_ops as supported_ops
     from .model import Model as Model
+    from .optimizing import optimize as optimize
     from .saving import save as save
     from .summaries import summary as summary
 
@@ -27,6 +28,7 @@ _HOMES = {
     "export_onnx": ".exporting",
     "load": ".loading",
     "replace_head": ".heads",
+    "optimize": ".optimizing",
     "save": ".saving",
     "summary": ".summaries",
     "supported_ops": ".loading",

@@ -20,10 +20,9 @@ from .extras import require
 from .format.errors import MNNError, printable
 from .importer.batching import sample_inputs
 from .inputs import prepare
-from .metrics import relative_error
+from .metrics import relative_error, rounds_activations
 from .model import Model
 from .onnx_names import Dims, name_ports
-from .ops import quantized
 
 Inputs = tuple[Tensor, ...]
 Axis = tuple[int, int]
@@ -110,7 +109,7 @@ def export_onnx(
         example = model.example_inputs() if inputs is None else _as_examples(model, inputs)
         model(*example)
         if tolerance is None:
-            tolerance = _INT8_TOLERANCE if _rounds_activations(model) else _TOLERANCE
+            tolerance = _INT8_TOLERANCE if rounds_activations(model) else _TOLERANCE
         free = _free_axes(model) if free_sizes else []
         batch = [] if free_batch is False else _batch_axes(model)
         if free_batch and not batch:
@@ -282,12 +281,6 @@ def _as_examples(model: Model, inputs: Tensor | Sequence[Tensor]) -> Inputs:
     given = [x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in given]
     checked = prepare(model.input_specs, given, torch.float32)
     return tuple(x.detach().to("cpu", copy=True).contiguous() for x in checked)
-
-
-def _rounds_activations(model: Model) -> bool:
-    graphs = [module.graph for module in model.modules() if isinstance(module, torch.fx.GraphModule)]
-    parts = [*model.modules(), *(node.target for graph in graphs for node in graph.nodes)]
-    return any((getattr(part, "__module__", None) or "").startswith(quantized.__name__) for part in parts)
 
 
 def _listed(shapes: Sequence[Sequence[int]]) -> str:

@@ -3,7 +3,9 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
+
+from .ops import quantized
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -23,3 +25,10 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
         return 0.0
     difference = (actual - expected)[~same].abs().nan_to_num(math.inf, math.inf).max()
     return float(difference) / (float(expected.nan_to_num(0, 0, 0).abs().max()) or 1.0)
+
+
+def rounds_activations(model: nn.Module) -> bool:
+    """Whether the model has int8 activations, where the last bit of a sum can change a rounding."""
+    graphs = [module.graph for module in model.modules() if isinstance(module, fx.GraphModule)]
+    parts = [*model.modules(), *(node.target for graph in graphs for node in graph.nodes)]
+    return any((getattr(part, "__module__", None) or "").startswith(quantized.__name__) for part in parts)

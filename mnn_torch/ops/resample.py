@@ -12,7 +12,7 @@ from torch import Tensor
 from .layout import Layout, from_nchw, to_nchw
 from .sampling import Coordinates, Mode, Step, scaled_size, source_positions, taps
 from .sizes import fixed_float32
-from .tracing import channels_innermost, exporting_onnx, holds, is_eager, is_static, known
+from .tracing import channels_innermost, exporting_onnx, fusing, holds, is_eager, is_static, known
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
@@ -55,7 +55,7 @@ def resample(
     y = from_nchw(x, "NHWC") if innermost else x
     if mode in ("bilinear", "bicubic") and x.dtype != torch.float64:
         y = y.float()
-    if mode == "bilinear" and _fusing() and innermost and axes == [1, 2] and known(x.shape[1] % 8 == 0):
+    if mode == "bilinear" and fusing() and innermost and axes == [1, 2] and known(x.shape[1] % 8 == 0):
         y = _bilinear_in_one_pass(y, sizes, scales, coordinates)
     else:
         for axis, m, k in list(zip(axes, sizes, scales, strict=True))[::-1]:
@@ -115,7 +115,7 @@ def _native(x: Tensor, sizes: Sequence[int], mode: Mode, coordinates: Coordinate
     if torch.compiler.is_exporting():
         if coordinates != "tf_half_pixel" and exporting_onnx():
             return _onnx_resize(x, sizes, coordinates)
-    elif _fusing():
+    elif fusing():
         return None  # Inductor makes a far better kernel of the tables.
     elif _infers_on_cpu(x) and x.shape[0] * x.shape[1] * sizes[0] * sizes[1] >= _SMALL:
         return None
@@ -139,10 +139,6 @@ def _onnx_resize(x: Tensor, sizes: Sequence[int], coordinates: Coordinates) -> T
     wanted = torch.cat([torch.full((1,), size, dtype=torch.int64, device=x.device) for size in shape])
     attributes: dict[str, Any] = {"mode": "linear", "coordinate_transformation_mode": coordinates}
     return torch.onnx.ops.symbolic("Resize", (x, None, None, wanted), attributes, dtype=x.dtype, shape=shape)
-
-
-def _fusing() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
 
 
 def _bilinear_in_one_pass(
@@ -186,14 +182,14 @@ def _resample_axis(x: Tensor, axis: int, m: int, scale: Step, mode: Mode, coordi
             rows = x.contiguous().view(groups * n, row)
             y = F.embedding_bag(indices, rows, offsets, mode="sum", per_sample_weights=factors.to(x.dtype))
             return y.view(*x.shape[:axis], m, *x.shape[axis + 1 :])
-    if _fusing() and axis == x.ndim - 1 and mode == "bilinear" and scale is None and coordinates in _CENTRES:
+    if fusing() and axis == x.ndim - 1 and mode == "bilinear" and scale is None and coordinates in _CENTRES:
         for factor in (2, 4, 8):
             if known(m == n * factor):
                 return _bilinear_by_phase(x, factor, coordinates)
     positions, weights = taps(source_positions(n, m, scale, coordinates, x.device), n, mode)
     if not weights:
         return _select(x, axis, positions[0])
-    if _fusing():
+    if fusing():
         # Stacking makes Inductor store the tables instead of working them out again for each pixel.
         positions, weights = list(torch.stack(positions).unbind()), list(torch.stack(weights).unbind())
     weights = [weight.to(x.dtype).view(-1, *[1] * (x.ndim - 1 - axis)) for weight in weights]

@@ -1,10 +1,15 @@
 """Questions an operator may ask to pick a faster path, without freezing a size that is being traced."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.autograd import forward_ad
+
+_for_inductor = ContextVar("for_inductor", default=False)
 
 
 def _symbolic(x: Any) -> bool:
@@ -60,6 +65,21 @@ def keeps_loops() -> bool:
 
 # What torch.compiler.assume_constant_result does, without a second's import of the compiler.
 keeps_loops._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def fusing() -> bool:
+    """Whether this call is traced for Inductor, which fuses what it can and may call operators of ours."""
+    return not torch.compiler.is_exporting() if torch.compiler.is_compiling() else _for_inductor.get()
+
+
+@contextlib.contextmanager
+def for_inductor() -> Iterator[None]:
+    """Make :func:`fusing` true for a tracer other than ``torch.compile``."""
+    token = _for_inductor.set(True)
+    try:
+        yield
+    finally:
+        _for_inductor.reset(token)
 
 
 def channels_innermost(x: Tensor) -> bool:

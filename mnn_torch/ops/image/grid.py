@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..tracing import fusing
 from .matrices import FixedMatrix, Size, is_separable, matrix_tensor, project
-from .rounding import is_compiling, is_exporting, is_tracked, straight_through, widen
+from .rounding import is_exporting, is_tracked, straight_through, widen, without_nan
 
 RUN = 512
 # Each end of a run is cut at most once an axis; rounding at a corner can ask for one cut more.
@@ -40,7 +41,7 @@ def make_grid(
         m = matrix_tensor(matrix, source, size, x.device)
         m = m.to(torch.promote_types(m.dtype, x.dtype) if smooth else torch.float32)
         return _trace(m, source, size, clip, gait, smooth)
-    if is_compiling():
+    if fusing():
         name, values = (matrix, ()) if isinstance(matrix, str) else ("", matrix)
         return Grid(*_cached_op(name, values, source, size, x.device, clip, gait))
     return (cached_grid if is_real(x) else _fixed)(matrix, source, size, x.device, clip, gait)
@@ -103,7 +104,7 @@ def _trace(
     if chroma:
         index = index // 2
     if clip:
-        cut = _clip_op if is_compiling() else _clip
+        cut = _clip_op if fusing() else _clip
         first, stop = cut(m.detach(), start.detach(), end.detach(), left, count, source[0], source[1], cuts)
         start = torch.stack(project(m, left + first, y))
         first, kept = first.long(), (stop - first).long()
@@ -118,7 +119,7 @@ def _trace(
     if smooth:
         points = start + index * step
     else:
-        walk = _walk_op if is_compiling() else _walk
+        walk = _walk_op if fusing() else _walk
         if gait == "quads":
             # Four steps at a time; only the pixels after the last whole quad are walked to.
             bases = walk(start.detach(), 4 * step.detach(), (length + 3) // 4)
@@ -180,8 +181,8 @@ def _clip(
         first = torch.where(at_start, whole + (column - whole >= 0.5) - left, first)
         stop = torch.where(at_end, whole + 1 - left, stop)
         start, end = torch.where(at_start, point, start), torch.where(at_end, point, end)
-    first = first.nan_to_num().clamp(0, RUN)
-    return first, torch.where(missed, first, stop.nan_to_num().minimum(count).maximum(first))
+    first = without_nan(first).clamp(0, RUN)
+    return first, torch.where(missed, first, without_nan(stop).minimum(count).maximum(first))
 
 
 def _column(inverse: Tensor, affine: Tensor, u: Tensor, v: Tensor) -> Tensor:

@@ -61,7 +61,8 @@ def matrix_tensor(matrix: FixedMatrix | Tensor, source: Size, size: Size, device
     if matrix != "stretch":
         scale = (scale.amax(0) if matrix == "letterbox" else scale.amin(0)).expand(2)
         # A margin of whole output pixels puts the picture's first row and column exactly on the grid.
-        shift = shift - ((outer - (inner / scale).round()) / 2).trunc() * scale
+        margin = (outer - (inner / scale).round()) / 2
+        shift = shift - (margin.floor() if matrix == "letterbox" else margin.ceil()) * scale
     zero, one = torch.zeros_like(scale[0]), torch.ones_like(scale[0])
     return torch.stack([scale[0], zero, shift[0], zero, scale[1], shift[1], zero, zero, one]).view(3, 3)
 

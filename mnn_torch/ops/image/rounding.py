@@ -30,6 +30,11 @@ def round_half_up(x: Tensor) -> Tensor:
     return straight_through((x + ALMOST_HALF).floor_(), x)
 
 
+def without_nan(x: Tensor) -> Tensor:
+    """Zero for NaN, in a value that is clamped next. MNN's converter rejects ONNX's IsNaN and IsInf."""
+    return torch.where(x == x, x, 0) if is_exporting() else x.nan_to_num()
+
+
 def widen(x: Tensor) -> Tensor:
     """``x`` in float64 for the few steps that MNN takes in it. Accelerators keep float32."""
     return x.double() if x.device.type == "cpu" else x
@@ -37,8 +42,3 @@ def widen(x: Tensor) -> Tensor:
 
 def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
-def is_compiling() -> bool:
-    """True under ``torch.compile`` only: an exported graph must not hold operators of ours."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .grid import Grid
-from .rounding import is_tracked, round_half_up, straight_through, widen
+from .rounding import is_tracked, round_half_up, straight_through, widen, without_nan
 
 
 def sample(x: Tensor, grid: Grid, bilinear: bool, fill: float, smooth: bool, dtype: torch.dtype) -> Tensor:
@@ -30,7 +30,7 @@ def sample(x: Tensor, grid: Grid, bilinear: bool, fill: float, smooth: bool, dty
 
 
 def _index(position: Tensor, length: int) -> Tensor:
-    return position.detach().nan_to_num().clamp(0, length - 1).long()
+    return without_nan(position.detach()).clamp(0, length - 1).long()
 
 
 def taps(position: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tracing import fusing
 from .grid import cached_grid, is_real, lasting
 from .matrices import FixedMatrix, Size, is_separable
-from .rounding import ALMOST_HALF, is_compiling, round_half_up
+from .rounding import ALMOST_HALF, round_half_up
 from .sampling import blend, taps
 from .settings import Settings
 
@@ -40,7 +41,7 @@ def applies(x: Tensor, matrix: FixedMatrix, s: Settings) -> bool:
         return False
     if x.dtype != torch.uint8 or x.device.type != "cpu" or (s.layout != "NHWC" and x.shape[1] != 1):
         return False
-    return is_compiling() or (is_real(x) and not torch._C._are_functorch_transforms_active())
+    return fusing() or (is_real(x) and not torch._C._are_functorch_transforms_active())
 
 
 def resample(
@@ -57,7 +58,7 @@ def resample(
     name, values = (matrix, ()) if isinstance(matrix, str) else ("", matrix)
     key = (name, values, tuple(x.shape[1:]), s.size, s.wrap == "zero", tuple(picks), tuple(scaling), planar)
     x = x.flatten(2)
-    if is_compiling():
+    if fusing():
         out = _fused(x, Tables(*_tables_op(*key)), s.padding_value, count if planar else 1).to(dtype)
         return out if planar else out.view(x.shape[0], height, width, count)
     out = x.new_empty(
