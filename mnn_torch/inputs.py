@@ -30,7 +30,9 @@ def _prepare(spec: TensorSpec, x: Any, float_dtype: torch.dtype) -> Tensor:
         raise InputError(f"input {describe(spec)} must be a torch.Tensor, got {type(x).__name__}")
     if x.ndim != len(spec.shape):
         if spec.shape not in ((), (1,)) or x.numel() != 1:
-            raise InputError(f"input {describe(spec)} must have rank {len(spec.shape)}, got {list(x.shape)}")
+            message = f"input {describe(spec)} must have rank {len(spec.shape)}, got {list(x.shape)}"
+            unknown = set(spec.shape) <= {-1}  # Then the file may not have stored a rank at all.
+            raise InputError(message + "; for another rank, load with input_shapes=" * unknown)
         x = x.reshape(spec.shape)
     if _channels_on_wrong_axis(spec, x):
         raise InputError(_wrong_channels(spec, x))

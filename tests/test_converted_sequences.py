@@ -171,6 +171,23 @@ def test_graph_matches_onnx_runtime(name, tmp_path):
             assert_matches(candidate(torch.tensor(x)), session.run(None, {"x": x}), 1e-5)
 
 
+def test_streaming_lstm_has_example_inputs_that_fit(tmp_path):
+    """The signal's length is free, and so is the batch, which is the second axis of the states."""
+    w, r = (", ".join(map(str, floats(12 * n).tolist())) for n in (2, 3))
+    session, path = convert_graph(
+        f"""(float[n, t, 2] x, float[1, n, 3] h0, float[1, n, 3] c0)
+        => (float[t, 1, n, 3] y, float[1, n, 3] h, float[1, n, 3] c)
+        <float[1, 12, 2] w = {{{w}}}, float[1, 12, 3] r = {{{r}}}> {{
+            steps = Transpose <perm = [1, 0, 2]> (x)
+            y, h, c = LSTM <hidden_size = 3> (steps, w, r, "", "", h0, c0)
+        }}""",
+        tmp_path,
+    )
+    model = mnn_torch.load(path)
+    inputs = {spec.name: x for spec, x in zip(model.input_specs, model.example_inputs(), strict=True)}
+    assert_matches(model.run(inputs), session.run(None, {k: x.numpy() for k, x in inputs.items()}), 1e-5)
+
+
 def test_lstm_with_other_activations_runs_as_a_plain_loop(tmp_path):
     w, r = (", ".join(map(str, floats(12 * n).tolist())) for n in (2, 3))
     session, path = convert_graph(

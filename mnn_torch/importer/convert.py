@@ -18,7 +18,7 @@ from .builder import Builder
 from .layers import Layer, describe
 from .lowerings.tensor_arrays import as_tensor
 from .passes import FUSIONS, PASSES
-from .specs import Shape, TensorSpec, attempts, input_specs
+from .specs import Shape, TensorSpec, attempts, first_channels, input_specs
 from .values import Value
 from .walk import LoweringError, Walk, needed_ops, unsupported_ops
 from .widths import follow_widths
@@ -62,7 +62,7 @@ def convert(
     _check_names("input", given, [spec.name for spec in specs])
     specs = [spec._replace(shape=tuple(given[spec.name])) if spec.name in given else spec for spec in specs]
     failures = []
-    for attempt in attempts(specs, given):
+    for attempt in attempts(specs, given, first_channels(net)):
         walk = start_walk(net, attempt.specs, attempt.shapes, random_weights, attempt.exact)
         try:
             values = walk.run(wanted)

@@ -8,7 +8,7 @@ import torch
 
 from ..format.errors import MNNError, printable
 from ..format.ports import input_ops
-from ..format.schema import DataFormat, DataType, Input, Net
+from ..format.schema import Convolution2D, DataFormat, DataType, Input, Net
 from ..ops.layout import Layout
 from . import limits
 
@@ -25,6 +25,7 @@ _DTYPES = {
     **dict.fromkeys((DataType.DT_INT8, DataType.DT_QINT8), torch.int8),
 }
 _FREE_SIZES = (64, 224, 256, 320, 512, 32, 1)
+_MOST_SIGNALS = 4
 
 
 class TensorSpec(NamedTuple):
@@ -77,10 +78,17 @@ class Attempt(NamedTuple):
     exact: bool = True
 
 
-def attempts(specs: list[TensorSpec], given: Collection[str] = ()) -> Iterator[Attempt]:
+def first_channels(net: Net) -> int:
+    """The channels that the first convolution or linear layer takes, or 0."""
+    tables = (op.main.common for op in net.oplists if isinstance(op.main, Convolution2D))
+    return next((common.input_count for common in tables if common and common.input_count > 0), 0)
+
+
+def attempts(specs: list[TensorSpec], given: Collection[str] = (), channels: int = 0) -> Iterator[Attempt]:
     """What to probe with, likeliest first. The specs that ``given`` names are taken as they are.
 
     A stored leading 1 may stand for a symbol, and no stored shape for a scalar or for an unknown rank.
+    ``channels`` is a likely size for a free axis of channels or features.
     """
     seen: list[Attempt] = []
     for free_first, size in itertools.product((False, True), _FREE_SIZES):
@@ -90,13 +98,33 @@ def attempts(specs: list[TensorSpec], given: Collection[str] = ()) -> Iterator[A
             yield seen[-1]
     if any(len(spec.shape) == 3 and spec.shape[2] < 0 for spec in specs):
         yield Attempt(specs, [spec.shape if spec.name in given else _as_picture(spec) for spec in specs])
+    for shapes in _uneven_shapes(specs, channels):
+        shapes = [spec.shape if spec.name in given else s for spec, s in zip(specs, shapes, strict=True)]
+        if Attempt(specs, shapes) not in seen:
+            seen.append(Attempt(specs, shapes))
+            yield seen[-1]
     if shapeless := [spec for spec in specs if not spec.shape and spec.name not in given]:
         for rank in (4, 3, 2):
             yield from attempts(
-                [s._replace(shape=(-1,) * rank) if s in shapeless else s for s in specs], given
+                [s._replace(shape=(-1,) * rank) if s in shapeless else s for s in specs], given, channels
             )
     elif any(-1 in spec.shape for spec in specs):
         yield seen[0]._replace(exact=False)  # Ranks and dtypes can be found even if no size fits.
+
+
+def _uneven_shapes(specs: list[TensorSpec], channels: int) -> Iterator[list[Shape]]:
+    """Shapes for graphs whose free sizes cannot all be equal."""
+    large, small = ([_fill(spec, size, False) for spec in specs] for size in (_FREE_SIZES[0], 1))
+    for axis in (1, -1) if channels else ():
+        yield [
+            tuple(
+                channels if i == axis % len(shape) and spec.shape[i] < 0 else n for i, n in enumerate(shape)
+            )
+            for spec, shape in zip(specs, large, strict=True)
+        ]
+    # A signal of some length beside recurrent states, whose free axis is the batch.
+    for i in range(min(len(specs), _MOST_SIGNALS)):
+        yield [*small[:i], large[i], *small[i + 1 :]]
 
 
 def _fill(spec: TensorSpec, size: int, free_first: bool) -> Shape:

@@ -74,6 +74,8 @@ def fuse_recurrent(b: Builder, body: SubGraphProto, inputs: Sequence[Value]) -> 
     def shapes(gates: Tensor, steps: int, batch: int, *state: Tensor) -> tuple[Tensor, ...]:
         if gates.numel() != steps * batch * p.common.output_count:
             raise ValueError(f"gates of shape {list(gates.shape)} do not fit {steps} steps of {batch} rows")
+        if any(x.numel() not in (size, batch * size) for x in state):
+            raise ValueError(f"a state of shape {list(state[0].shape)} does not fit {batch} rows of {size}")
         return *(probe.meta((batch, size)) for _ in state), probe.meta((steps, batch, size))
 
     weights = {"weight": Stored("weight", weight.reshape(-1, size))}
