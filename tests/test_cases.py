@@ -1,6 +1,7 @@
 """The generic tests, which every row of the case table gets."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,6 +122,12 @@ def test_write_back(case, tmp_path):
         if case.reference is None:
             inputs = {spec.name: x for spec, x in zip(model.input_specs, case.inputs(), strict=True)}
             assert_matches(expected, oracle.run(path, inputs), case.tolerance)
+
+
+def test_every_op_that_mnn_runs_is_supported():
+    runnable = set(Path(__file__).with_name("runnable_ops.txt").read_text().split())
+    assert len(runnable) == 141
+    assert runnable <= mnn_torch.supported_ops()
 
 
 def test_every_supported_op_has_a_case():
