@@ -32,7 +32,7 @@ def replace_head(model: Model, width: int, *, layer: str | None = None) -> nn.Mo
     """
     check_count("width", width)
     heads = {str(node.target): node for node in model.graph.nodes if _is_head(model, node)}
-    name = next(reversed(heads), "") if layer is None else layer
+    name = last_layer(model) if layer is None else layer
     if name not in heads:
         raise MNNError("the model has no convolution or linear layer" + f" '{printable(name)}'" * bool(name))
     head = getattr(model, name)
@@ -54,6 +54,11 @@ def replace_head(model: Model, width: int, *, layer: str | None = None) -> nn.Mo
         for spec, x in zip(model.output_specs, outputs, strict=True)
     )
     return getattr(model, name)
+
+
+def last_layer(model: Model) -> str:
+    """The name of the last convolution or linear layer, or "" if there is none."""
+    return next((str(node.target) for node in reversed(model.graph.nodes) if _is_head(model, node)), "")
 
 
 def _is_head(model: Model, node: fx.Node) -> bool:

@@ -2,7 +2,7 @@
 
 import argparse
 import difflib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..format.errors import MNNError, printable
 from .options import check_not_overwritten
@@ -37,15 +37,29 @@ def main(args: argparse.Namespace) -> None:
     except SafetensorError as error:
         raise MNNError(f"{args.tensors}: not a readable safetensors file: {error}") from error
     known = list(model.state_dict())
-    for name, tensor in tensors.items():
+    for name in tensors:
         if name not in known:
             close = "".join(f"; did you mean '{item}'?" for item in difflib.get_close_matches(name, known, 1))
             raise MNNError(f"{args.tensors}: the model has no weight named '{printable(name)}'{close}")
+    _fit_head(model, tensors)
+    for name, tensor in tensors.items():
         _assign(model, name, tensor)
     print(f"Took {len(tensors)} of the model's {len(known)} weights from {printable(args.tensors, 1000)}")
-    print(
-        save(model, args.output, weights=int(args.weights) if str(args.weights).isdigit() else args.weights)
-    )
+    storage: Any = int(args.weights) if str(args.weights).isdigit() else args.weights
+    print(save(model, args.output, weights=storage))
+
+
+def _fit_head(model: "Model", tensors: dict[str, "Tensor"]) -> None:
+    """If the last layer's weight has another width, resize that layer and what follows it."""
+    from ..heads import last_layer, replace_head
+
+    key = f"{last_layer(model)}.weight"
+    if key in tensors and tensors[key].ndim and len(tensors[key]) != len(model.get_parameter(key)):
+        before = dict(model.named_parameters())
+        replace_head(model, len(tensors[key]))
+        for name, weight in model.named_parameters():
+            if weight is not before[name] and name not in tensors:
+                raise MNNError(f"'{key}' has another width, so '{name}' has to be given too")
 
 
 def _assign(model: "Model", name: str, tensor: "Tensor") -> None:
@@ -53,18 +67,19 @@ def _assign(model: "Model", name: str, tensor: "Tensor") -> None:
     from torch import nn
 
     path, _, attribute = name.rpartition(".")
-    layer = model.get_submodule(path)
-    if isinstance(layer, nn.Conv2d) and attribute == "weight" and tensor.shape != layer.weight.shape:
+    layer, old = model.get_submodule(path), model.get_parameter(name)
+    if not tensor.is_floating_point() or tensor.ndim != old.ndim or tensor.shape[2:] != old.shape[2:]:
+        given = f"{tensor.dtype} {list(tensor.shape)}"
+        raise MNNError(f"'{name}' needs floats shaped like {list(old.shape)}, got {given}")
+    if tensor.shape == old.shape:
+        old.data.copy_(tensor)
+        return
+    if isinstance(layer, nn.Conv2d) and attribute == "weight":
         # An int8 layer's scales are for its old filters, so a plain layer takes its place.
-        plain = nn.Conv2d(
-            layer.groups,
-            layer.groups,
-            layer.kernel_size,
-            layer.stride,
-            layer.padding,
-            layer.dilation,
-            layer.groups,
-        )  # type: ignore[arg-type]
+        depthwise = layer.groups > 1 and layer.groups == layer.out_channels
+        groups = len(tensor) if depthwise else layer.groups
+        window: Any = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        plain = nn.Conv2d(groups, groups, *window, groups=groups)  # type: ignore[misc]
         plain.bias = layer.bias
         model.set_submodule(path, layer := plain)
     setattr(layer, attribute, nn.Parameter(tensor.float()))

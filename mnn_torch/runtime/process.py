@@ -84,9 +84,11 @@ class MNNProcess:
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # MNN prints to standard output, which carries the replies.
-    while sys.stdin.buffer.peek(1):
+    requests = os.fdopen(0, "rb")
+    reply: tuple[str | None, Any]
+    while requests.peek(1):
         try:
-            function, args, kwargs = pickle.load(sys.stdin.buffer)
+            function, args, kwargs = pickle.load(requests)
             reply = (None, function(*args, **kwargs))
         except Exception as error:
             reply = (f"failed: {printable(str(error))}", None)

@@ -73,6 +73,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             _sync(file)
         os.replace(temporary, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
 

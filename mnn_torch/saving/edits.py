@@ -28,7 +28,7 @@ def check_edits(model: Model) -> set[str]:
         (name for name in modules if name not in model._structure and _is_new(name, model, modules)), None
     ):
         raise MNNError(f"layer '{added}' was added, and the file's graph has no place for it")
-    resized = set()
+    resized: set[str] = set()
     for name, part in model._structure.items():
         if name not in modules:
             raise MNNError(f"layer '{name}' was removed")

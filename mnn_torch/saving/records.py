@@ -138,13 +138,15 @@ def _convolution(
         if kept is p or in_int8 or storage or np.array_equal(conv_weight(kept), values.reshape(-1)):
             return kept
     own = stored_as(Op(main=p)).removesuffix(" sparse") if p.quan_parameter else "float32"
+    if storage == "fp16" and not _fits_fp16(values):
+        storage = "float32"
     plain = p if in_int8 else replace(p, quan_parameter=None)
     return encode_conv(plain, values, own if storage == "original" else storage or "float32")
 
 
 def _blob(old: Blob, values: np.ndarray, dtype: torch.dtype, storage: Storage) -> Blob:
     values = values.reshape(old.dims)
-    if storage == "fp16" and np.abs(values).max(initial=0) <= np.finfo(np.float16).max:
+    if storage == "fp16" and _fits_fp16(values):
         return make_blob(values.astype(np.float16), old.data_format)
     if old.data_type == DataType.DT_FLOAT and not len(old.float32s):
         return replace(old, float32s=make_blob(values, old.data_format).float32s)
@@ -153,6 +155,10 @@ def _blob(old: Blob, values: np.ndarray, dtype: torch.dtype, storage: Storage) -
     kept = reencode_blob(old, values)
     exact = np.array_equal(blob_array(kept), values)
     return kept if storage != "float32" and (exact or storage) else make_blob(values, old.data_format)
+
+
+def _fits_fp16(values: np.ndarray) -> bool:
+    return bool(np.abs(values).max(initial=0) <= np.finfo(np.float16).max)
 
 
 def _is_untouched(stored: np.ndarray, values: np.ndarray, dtype: torch.dtype) -> bool:

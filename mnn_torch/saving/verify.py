@@ -27,8 +27,8 @@ def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight
     try:
         with warnings.catch_warnings(action="ignore"):
             saved = import_file(ModelFile(net, "the file", 0, False), model.source.options)
-    except MNNError as error:
-        raise MNNError(f"{blame}{error}") from error
+    except MNNError as failure:
+        raise MNNError(f"{blame}{failure}") from failure
     _check_constants(model, saved, bool(resized))
 
     current = {weight.name: weight.tensor for weight in weights_of(model)}
@@ -46,8 +46,8 @@ def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight
     try:
         inputs = model.example_inputs()
         expected = _outputs(model, inputs)
-    except (MNNError, RuntimeError, ValueError) as error:
-        raise MNNError(f"{blame}the model does not run: {error}") from error
+    except (MNNError, RuntimeError, ValueError) as failure:
+        raise MNNError(f"{blame}the model does not run: {failure}") from failure
     error = max(map(relative_error, _outputs(saved, inputs), expected))
     allowed = max(1e-4, 8 * torch.finfo(model._anchor.dtype).eps)
     if resized and (error == torch.inf or (error > allowed and not rounded)):

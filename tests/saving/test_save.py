@@ -15,6 +15,7 @@ import mnn_torch
 from mnn_torch import cli
 from mnn_torch.format import open_model
 from mnn_torch.format.weights import storage
+from mnn_torch.saving import atomic
 from tests import corpus, oracle
 from tests.checks import assert_matches
 from tests.saving.steps import X, assert_mnn_agrees, head_of, layer_named, tune
@@ -98,6 +99,26 @@ def test_compression_reports_the_error_that_mnn_shows(weights, name, classifier,
     assert report.rounded[0].name in repr(report)
 
 
+def test_weights_beyond_fp16_stay_float32(classifier, tmp_path):
+    model = mnn_torch.load(classifier())
+    layer_named(model, "stem")[1].weight.data[0] = 1e6
+    mnn_torch.save(model, tmp_path / "m.mnn", weights="fp16")
+    assert conv_storages(tmp_path / "m.mnn")[:2] == ["float32", "fp16"]
+
+
+def test_a_large_model_gets_a_side_file(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(atomic, "_LARGEST_INLINE", 100)
+    mnn_torch.save(model := tune(mnn_torch.load(classifier())), tmp_path / "m.mnn")
+    assert (tmp_path / "m.mnn.weight").stat().st_size > 100
+    assert_mnn_agrees(model, tmp_path / "m.mnn")
+
+
+def test_memory_format_does_not_reach_the_file(classifier, tmp_path):
+    model = tune(mnn_torch.load(classifier("--fp16")).to(memory_format=torch.channels_last))
+    mnn_torch.save(model, tmp_path / "m.mnn")
+    assert_mnn_agrees(model, tmp_path / "m.mnn")
+
+
 @each_storage
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_new_head(flags, bias, classifier, tmp_path):
@@ -179,9 +200,16 @@ def test_weights_out_and_back_in(classifier, tmp_path, capsys):
     save_file(tune(model).state_dict(), tensors)
     assert cli.main(["pack", source, tensors, packed]) == 0
     assert_mnn_agrees(model, packed)
-    save_file({f"{head_of(model)}.wieght": torch.ones(2)}, tensors)
-    assert cli.main(["pack", source, tensors, packed]) == 2
-    assert f"did you mean '{head_of(model)}.weight'" in capsys.readouterr().err
+    head = head_of(model)
+    for key, tensor, message in [
+        ("wieght", torch.ones(2), f"did you mean '{head}.weight'"),
+        ("weight", torch.ones(2, 6), f"'{head}.bias' has to be given too"),
+        ("weight", torch.ones(5, 6, 1), "needs floats shaped like [5, 6]"),
+        ("bias", torch.ones(5, dtype=torch.int8), "got torch.int8"),
+    ]:
+        save_file({f"{head}.{key}": tensor}, tensors)
+        assert cli.main(["pack", source, tensors, packed]) == 2
+        assert message in capsys.readouterr().err
 
 
 def defined(name, outputs):
