@@ -29,6 +29,7 @@ def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(data.UPSCALER, "model.mnn")
     shutil.copy(data.PHOTO, "photo.jpg")
+    mnn_torch.supported_ops()  # Fills the registry, which must happen before it is copied.
     monkeypatch.setattr(registry, "LOWERINGS", dict(registry.LOWERINGS))
     monkeypatch.setitem(sys.modules, "sample", module := types.ModuleType("sample"))
     for language, code in re.findall(
