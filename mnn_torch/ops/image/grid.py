@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..tracing import fusing
 from .matrices import FixedMatrix, Size, is_separable, matrix_tensor, project
-from .rounding import is_exporting, is_tracked, straight_through, widen, without_nan
+from .rounding import divide, is_exporting, is_tracked, straight_through, widen, without_nan
 
 RUN = 512
 # Each end of a run is cut at most once an axis; rounding at a corner can ask for one cut more.
@@ -97,7 +97,7 @@ def _trace(
     left = torch.arange(0, width, RUN, dtype=m.dtype, device=m.device).view(-1, 1)
     count = (width - left).clamp(max=RUN)
     start, end = torch.stack(project(m, left, y)), torch.stack(project(m, left + count, y))
-    step = (end - start) / count
+    step = divide(end - start, count)
 
     index, inside, chroma = torch.arange(length, device=m.device), None, gait == "chroma"
     kept = count.long()
@@ -202,7 +202,7 @@ def _invert(m: Tensor, affine: Tensor) -> Tensor:
     upright = affine & (m[..., :1, 1:2] == 0) & (m[..., 1:2, :1] == 0)
     wide = cofactors(widen(m))
     scale = (wide * m)[..., :1, :].sum(-1, keepdim=True).reciprocal()
-    inverse = (torch.where(affine, wide, cofactors(m)).mT * scale).to(m.dtype)
+    inverse = (torch.where(affine, wide, cofactors(m)).transpose(-1, -2) * scale).to(m.dtype)
     direct = (eye - m.triu(1)) * (m * eye).sum(-1, keepdim=True).reciprocal()
     return torch.where(upright, direct, inverse)
 

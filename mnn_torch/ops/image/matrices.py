@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_choice
+from .rounding import divide
 
 MatrixName = Literal["stretch", "identity", "letterbox", "center_crop"]
 Matrix = MatrixName | Tensor | Sequence[float] | Sequence[Sequence[float]]
@@ -57,7 +58,7 @@ def matrix_tensor(matrix: FixedMatrix | Tensor, source: Size, size: Size, device
     if not isinstance(matrix, str):
         return _vector(matrix, device).view(3, 3)
     inner, outer = _vector(source[::-1], device), _vector(size[::-1], device)
-    scale, shift = inner / outer, torch.zeros_like(inner)
+    scale, shift = divide(inner, outer), torch.zeros_like(inner)
     if matrix != "stretch":
         scale = (scale.amax(0) if matrix == "letterbox" else scale.amin(0)).expand(2)
         # A margin of whole output pixels puts the picture's first row and column exactly on the grid.

@@ -30,6 +30,11 @@ def round_half_up(x: Tensor) -> Tensor:
     return straight_through((x + ALMOST_HALF).floor_(), x)
 
 
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """``a / b``. MNN's converter would multiply by the reciprocal of a constant, so ONNX gets none."""
+    return a / (b + 0 * a) if writes_onnx() else a / b
+
+
 def without_nan(x: Tensor) -> Tensor:
     """Zero for NaN, in a value that is clamped next. MNN's converter rejects ONNX's IsNaN and IsInf."""
     return torch.where(x == x, x, 0) if is_exporting() else x.nan_to_num()
@@ -42,3 +47,7 @@ def widen(x: Tensor) -> Tensor:
 
 def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def writes_onnx() -> bool:
+    return is_exporting() and torch.onnx.is_in_onnx_export()

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .errorless import two_product, two_sum
 from .grid import Grid
-from .rounding import is_tracked, round_half_up, straight_through, widen, without_nan
+from .rounding import is_tracked, round_half_up, straight_through, widen, without_nan, writes_onnx
 
 
 def sample(x: Tensor, grid: Grid, bilinear: bool, fill: float, smooth: bool, dtype: torch.dtype) -> Tensor:
@@ -48,8 +49,20 @@ def blend(pixels: Sequence[Tensor], a: Tensor, b: Tensor, smooth: bool) -> Tenso
     if smooth:
         return top + b * (1 - a) * low_left + a * b * low_right
     # One double literal in MNN's formula makes its last two sums float64, which settles near-ties.
+    if writes_onnx() and top.dtype == torch.float32:
+        return _sum_without_float64(top, a, b, low_left, a * b * low_right)
     total = widen(top) + widen(b) * (1 - widen(a)) * widen(low_left) + widen(a * b * low_right)
     return total.to(top.dtype)
+
+
+def _sum_without_float64(top: Tensor, a: Tensor, b: Tensor, pixel: Tensor, last: Tensor) -> Tensor:
+    """``top + b * (1 - a) * pixel + last``, rounded once. MNN runs an ONNX graph's float64 as float32."""
+    rest = 1 - a
+    weight, weight_lost = two_product(b, rest)
+    term, term_lost = two_product(weight, pixel)
+    total, first_lost = two_sum(top, term)
+    total, second_lost = two_sum(total, last)
+    return total + (first_lost + second_lost + term_lost + (weight_lost + b * (1 - rest - a)) * pixel)
 
 
 def _bilinear(x: Tensor, u: Tensor, v: Tensor, dtype: torch.dtype, smooth: bool) -> Tensor:
