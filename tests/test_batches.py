@@ -1,4 +1,4 @@
-"""N samples give the N single results, and an axis that is time or height stays what the graph makes of it."""
+"""N samples give the N single results. An axis that is time or height stays what the graph makes of it."""
 
 import numpy as np
 import pytest

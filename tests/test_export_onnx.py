@@ -47,7 +47,8 @@ def test_every_name_is_kept(tmp_path):
     report = mnn_torch.export_onnx(mnn_torch.load(file, outputs=outputs), path)
     assert "\x1b" not in str(report)
     inputs = {"self": torch.rand(1, 3, 5, 6)}
-    assert list(actual := run(path, inputs)) == outputs
+    actual = run(path, inputs)
+    assert list(actual) == outputs
     assert_matches(actual, oracle.run(file, inputs, outputs), 1e-5)
 
 
