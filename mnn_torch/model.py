@@ -83,7 +83,7 @@ class Model(Program):
         declared, passed = ("".join(f"{name}{suffix}, " for name in arguments) for suffix in ("=None", ""))
         scope: dict[str, Any] = {"__name__": __name__}
         exec(f"def forward(self, {declared}*extra):\n    return self._forward({passed}*extra)", scope)
-        type(self).forward = scope["forward"]  # type: ignore[method-assign]
+        type(self).forward = scope["forward"]
 
     def _forward(self, *given: Any) -> Outputs:
         inputs = prepare(self.input_specs, given, self._anchor.dtype)

@@ -75,7 +75,12 @@ def image_process():
     for image_format in ("GRAY", "RGB", "RGBA"):
         gaps = []
         for kind, method, wrap in itertools.product(KINDS, ("bilinear", "nearest"), ("clamp", "zero")):
-            options = dict(source_format=image_format, dest_format=image_format, filter=method, wrap=wrap)
+            options = {
+                "source_format": image_format,
+                "dest_format": image_format,
+                "filter": method,
+                "wrap": wrap,
+            }
             for source, size, matrix in trials(kind):
                 image = samples.image_in(image_format, *source)
                 actual = ops.image_process(image, size, matrix=matrix, **options)

@@ -311,7 +311,7 @@ def _example(x: Value | Sym) -> Any:
 
 
 def _without_arithmetic(function: Function, args: Sequence[Any]) -> Scalar | None:
-    """The result of ``n + 0``, ``n * 1`` or ``n * 0`` for an integer symbol, of which converters write many."""
+    """The result of ``n + 0``, ``n * 1`` or ``n * 0`` for an integer symbol; converters write many."""
     if function in (operator.add, operator.mul):
         for known, symbol in (args, args[::-1]):
             if type(known) is int and type(_example(symbol) if isinstance(symbol, Sym) else None) is int:

@@ -44,7 +44,7 @@ class Program(fx.GraphModule):
     def __getstate__(self) -> dict[str, Any]:
         generated = vars(fx.GraphModule({}, fx.Graph())).keys() - vars(nn.Module()).keys()
         state = {key: item for key, item in super().__getstate__().items() if key not in generated}
-        index = {node: _NodeAt(i) for i, node in enumerate(self._graph.nodes)}
+        index: dict[fx.Node, Any] = {node: _NodeAt(i) for i, node in enumerate(self._graph.nodes)}
         nodes = [(n.op, n.target, *fx.map_arg((n.args, n.kwargs), index.__getitem__), n.name) for n in index]
         return {"version": _PICKLE_VERSION, "attributes": state, "nodes": nodes}
 

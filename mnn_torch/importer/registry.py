@@ -54,12 +54,12 @@ def lowers(*kinds: OpType | str) -> Callable[[F], F]:
 
 
 def lowering_for(op: Op) -> Lowering | None:
-    return LOWERINGS.get(op.main.type if _is_custom(op) else op.type)  # type: ignore[union-attr]
+    return LOWERINGS.get(op.main.type if _is_custom(op) else op.type)
 
 
 def kind_name(op: Op) -> str:
     """The op's type as messages show it."""
-    return f"{op.type.name}({printable(op.main.type)})" if _is_custom(op) else op.type.name  # type: ignore[union-attr]
+    return f"{op.type.name}({printable(op.main.type)})" if _is_custom(op) else op.type.name
 
 
 def _is_custom(op: Op) -> bool:

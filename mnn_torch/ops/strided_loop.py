@@ -1,7 +1,7 @@
 """The fixed-count loop of strided commands that static models hold. See ``CPULoop`` in ``CPURaster.cpp``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from . import strided
 from .strided import Window
 
-_FUSE = {"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul}
+_FUSE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul}
 
 
 class Operand(NamedTuple):

@@ -112,7 +112,7 @@ def binary(b: Builder, operation: Binary, x: Value, y: Value) -> Value:
     if x.dtype.is_floating_point != y.dtype.is_floating_point:
         raise ValueError(f"{operation.name} needs operands of one type, got {x.dtype} and {y.dtype}")
     operation = _SYNONYMS.get(operation, operation)
-    table = _ON_FLOATS if x.dtype.is_floating_point else _ON_INTEGERS
+    table: dict[Binary, Any] = _ON_FLOATS if x.dtype.is_floating_point else _ON_INTEGERS
     if operation in _RELATIONS:
         result = b.map(ops.compare, x, y, _RELATIONS[operation], on_scalars=sizes.compare)
     elif operation in table:
