@@ -1,6 +1,7 @@
 """The rows of the case table in ONNX Runtime, a family to a file: each export has a high fixed cost."""
 
 import warnings
+from dataclasses import replace
 
 import onnxruntime
 import pytest
@@ -42,14 +43,22 @@ def check(cases):
 
 
 def is_exported(case):
-    return not case.parity_only and not case.data_dependent and "export" not in case.gaps
+    return not case.parity_only and "export" not in case.gaps and "onnx" not in case.gaps
 
 
 @pytest.mark.parametrize("family", families())
 def test_family(family):
-    check([case for case in families()[family] if is_exported(case) and "onnx" not in case.gaps])
+    check([case for case in families()[family] if is_exported(case) and not case.data_dependent])
 
 
-@each_case(lambda case: "onnx" in case.gaps)
+def test_data_dependent_rows():
+    rows = [case for cases in families().values() for case in cases if case.data_dependent]
+    if not (rows := [replace(case, resized=None) for case in rows if is_exported(case)]):
+        pytest.skip("the families picked have none")
+    check(rows)
+
+
+@each_case(lambda case: "onnx" in case.gaps and not case.parity_only)
 def test_onnx(case):
+    """Only the known gaps, which are tried alone."""
     check([case])

@@ -97,6 +97,7 @@ def test_export_with_a_free_batch(name):
     example = inputs(name, 2)
     free = tuple({0: torch.export.Dim.DYNAMIC} for _ in example) if takes_batch(name) else None
     exported = torch.export.export(load(name), example, dynamic_shapes=free).module()
+    assert not [node for node in exported.graph.nodes if str(node.target).startswith("mnn_torch")]
     for given in (inputs(name), inputs(name, 3)):
         assert_matches(exported(*given), load(name)(*given), TOLERANCE)
 

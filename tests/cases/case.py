@@ -14,6 +14,9 @@ from mnn_torch.format.schema import DataFormat, OpType
 from tests import oracle
 from tests.graphs import Graph, narrow
 
+UNTRACEABLE = {"onnx": "torch cannot trace a branch or a loop on the values of a tensor"}
+"""The ``gaps`` of a row whose settings are data."""
+
 
 @dataclass
 class Operand:

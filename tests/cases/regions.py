@@ -14,7 +14,7 @@ from mnn_torch.format.schema import (
     RoiParameters,
     SampleMode,
 )
-from tests.cases.case import Case, Operand, const, floats, given
+from tests.cases.case import UNTRACEABLE, Case, Operand, const, floats, given
 
 C4 = "NC4HW4"
 X, LARGER = floats(2, 5, 9, 11), floats(3, 5, 12, 7)
@@ -56,7 +56,14 @@ def random_rois(count):
 
 GRADIENT = floats(5, 5, 2, 3)
 POOL = Case(
-    OpType.ROIPooling, roi(), [X, const(ROIS)], C4, resized=[LARGER], data_dependent=True, tolerance=0
+    OpType.ROIPooling,
+    roi(),
+    [X, const(ROIS)],
+    C4,
+    resized=[LARGER],
+    data_dependent=True,
+    tolerance=0,
+    gaps=UNTRACEABLE,
 )
 POOLING = [
     POOL,
@@ -77,7 +84,7 @@ ALIGNING = [
     ALIGN,
     channels_last(ALIGN),
     variation(ALIGN, "five-columns", operands=[X, given(ROIS, "NCHW")]),
-    variation(ALIGN, "adaptive", roi(), parity_only=False, data_dependent=True),
+    variation(ALIGN, "adaptive", roi(), parity_only=False, data_dependent=True, gaps=UNTRACEABLE),
     *(
         variation(
             ALIGN,

@@ -21,7 +21,7 @@ from mnn_torch.format.schema import (
 from mnn_torch.format.schema import BinaryOpOperation as Binary
 from mnn_torch.format.schema import UnaryOpOperation as Unary
 from mnn_torch.format.weights import make_blob
-from tests.cases.case import Case, const, floats, ints
+from tests.cases.case import UNTRACEABLE, Case, const, floats, ints
 
 LAYOUTS = ("NCHW", "NHWC", "NC4HW4")
 X, LARGER = floats(2, 3, 4, 5), floats(3, 3, 6, 7)
@@ -110,7 +110,14 @@ CASES = [
     row(OpType.Size, None, [X], resized=[LARGER], no_gradient=True),
     row(OpType.Reshape, Reshape(dims=(0, -1, 3)), [X], label="stored", resized=[LARGER]),
     row(OpType.Reshape, Reshape(), [X, const([0, 0, -1])], "NC4HW4", label="const", parity_only=True),
-    row(OpType.Reshape, Reshape(), [X, np.array([0, -1, 5])], label="given", data_dependent=True),
+    row(
+        OpType.Reshape,
+        Reshape(),
+        [X, np.array([0, -1, 5])],
+        label="given",
+        data_dependent=True,
+        gaps=UNTRACEABLE,
+    ),
     row(OpType.Reshape, fold_pairs, [X], label="from-sizes", resized=[LARGER]),
     *(
         row(
@@ -150,9 +157,23 @@ CASES = [
     row(OpType.Flatten, Flatten(axis=1, end_axis=-1), [X], "NC4HW4", label="to-end"),
     row(OpType.Squeeze, SqueezeParam(squeeze_dims=(1, -1)), [THIN], resized=[floats(3, 1, 5, 1)]),
     row(OpType.Squeeze, SqueezeParam(), [THIN], label="all", resized=[floats(1, 1, 5, 1)], parity_only=True),
-    row(OpType.Squeeze, SqueezeParam(), [THIN, np.array([3])], label="given", data_dependent=True),
+    row(
+        OpType.Squeeze,
+        SqueezeParam(),
+        [THIN, np.array([3])],
+        label="given",
+        data_dependent=True,
+        gaps=UNTRACEABLE,
+    ),
     row(OpType.Unsqueeze, SqueezeParam(squeeze_dims=(-1, 1)), [X], resized=[LARGER]),
-    row(OpType.Unsqueeze, SqueezeParam(), [X, np.array([4, 0])], label="given", data_dependent=True),
+    row(
+        OpType.Unsqueeze,
+        SqueezeParam(),
+        [X, np.array([4, 0])],
+        label="given",
+        data_dependent=True,
+        gaps=UNTRACEABLE,
+    ),
     row(OpType.ExpandDims, ExpandDims(axis=-2), [X], "NHWC", parity_only=True),
     row(OpType.ExpandDims, ExpandDims(), [X, const(1)], label="const", parity_only=True),
     *(

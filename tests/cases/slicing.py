@@ -1,7 +1,7 @@
 import numpy as np
 
 from mnn_torch.format.schema import Axis, NetSource, OpType, Slice, StridedSliceParam
-from tests.cases.case import Case, const, floats
+from tests.cases.case import UNTRACEABLE, Case, const, floats
 
 X, LARGER = floats(2, 6, 4, 5), floats(3, 6, 7, 8)
 
@@ -14,6 +14,7 @@ def split(source, points, outputs, *operands, **options):
 
 def strided(label, *vectors, parity_only=True, reference=None, resized=None, **fields):
     operands = [X, *(const(x) if isinstance(x, list) else x for x in vectors)]
+    given = any(isinstance(x, np.ndarray) and x.dtype.kind == "i" for x in vectors)
     return Case(
         OpType.StridedSlice,
         StridedSliceParam(**fields),
@@ -23,7 +24,8 @@ def strided(label, *vectors, parity_only=True, reference=None, resized=None, **f
         parity_only=parity_only,
         reference=reference and (lambda x, *_: reference(x)),
         resized=resized,
-        data_dependent=any(isinstance(x, np.ndarray) and x.dtype.kind == "i" for x in vectors),
+        data_dependent=given,
+        gaps=UNTRACEABLE if given else {},
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mnn_torch.format.schema import DataFormat, OpType, StringVec, TensorArray, WhileParam
-from tests.cases.case import Case, const, floats, given
+from tests.cases.case import UNTRACEABLE, Case, const, floats, given
 from tests.subgraphs import binary, size_of, subgraph, unary
 
 
@@ -105,6 +105,7 @@ CASES = [
         [floats(3, 4), given([1, 2, 0])],
         label="given",
         data_dependent=True,
+        gaps=UNTRACEABLE,
     ),
     Case(OpType.TensorArrayInsert, edit, [floats(2, 6), floats(2, 4)], resized=[floats(3, 6), floats(3, 2)]),
     Case(OpType.TensorArraySplit, restack, [floats(2, 3, 4), const([1])], resized=[floats(5, 2, 4)]),
