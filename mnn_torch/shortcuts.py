@@ -49,6 +49,7 @@ class Shortcut:
             isinstance(module, fx.GraphModule) or kind.__module__.startswith(("torch.nn.", "mnn_torch."))
             for module, kind in zip(modules, self._types, strict=True)
         )
+        lean.keep_freed_memory()
         code = _shortened(model).python_code("self")
         scope = dict(code.globals)
         exec(code.src, scope)
@@ -85,15 +86,17 @@ def _shortened(model: fx.GraphModule) -> fx.Graph:
             continue
         if type(layers.get(node)) is nn.Conv2d:
             _shorten_convolution(node)
-        elif node.target is torch.reshape:
-            _shorten_shuffle(node)
         elif node.target is torch.add and all(isinstance(x, fx.Node) for x in node.args):
             if spare := [pair for pair in (node.args, node.args[::-1]) if is_spare(pair[0])]:
                 _shorten_sum(node, *spare[0])
-        elif node.target in _IN_PLACE and is_spare(node.args[0]):
-            if not (node.target is F.leaky_relu and node.args[1] < 0):
-                node.target = _IN_PLACE[node.target]
+        elif node.target in _IN_PLACE and is_spare(node.args[0]) and not _has_negative_slope(node):
+            node.target = _IN_PLACE[node.target]
     return graph
+
+
+def _has_negative_slope(node: Any) -> bool:
+    """Then the gradient needs the input."""
+    return node.target is F.leaky_relu and node.args[1] < 0
 
 
 def _shorten_convolution(node: Any) -> None:
@@ -114,13 +117,3 @@ def _shorten_sum(node: Any, spare: Any, other: Any) -> None:
         if channels_only and isinstance(pads[3], int) and pads[3] > 0:
             node.target, node.args = lean.add_to_first_channels_, (spare, source, pads[3])
             node.graph.erase_node(other)
-
-
-def _shorten_shuffle(node: Any) -> None:
-    swap = node.args[0]
-    if swap.target is torch.permute and swap.args[1] == (0, 2, 1, 3, 4) and len(swap.users) == 1:
-        split = swap.args[0]
-        if split.target is torch.reshape and len(split.users) == 1:
-            node.target, node.args = lean.shuffle_channels, (*split.args, node.args[1])
-            node.graph.erase_node(swap)
-            node.graph.erase_node(split)

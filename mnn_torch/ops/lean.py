@@ -1,5 +1,6 @@
 """Quicker forms of common layers, for eager tensors on the CPU. Images stay channels last throughout."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,16 @@ from .convolution import pad_same, same_padding, span
 
 _LAST = torch.channels_last
 _WIDE = 256
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Spare each call the page faults of getting its buffers from the system again.
+
+    glibc hands free memory back once there is twice as much as the largest block that it has seen freed, up
+    to 32 MB. This block is never touched, so it takes no memory.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
@@ -39,9 +50,19 @@ def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = torch.mm(x.permute(0, 2, 3, 1).reshape(batch * pixels, channels), weight.flatten(1).t())
         return (y if bias is None else y.add_(bias)).view(batch, height, width, outputs).permute(0, 3, 1, 2)
     # The same in half as many views, which are most of the cost of a small layer.
-    y = torch.mm(x.as_strided((pixels, channels), (steps[3], steps[1])), weight.flatten(1).t())
+    shares, filters = row_shares(pixels, outputs), weight.stride()
+    rows = x.as_strided(
+        (shares, pixels // shares, channels), (pixels // shares * steps[3], steps[3], steps[1])
+    )
+    y = torch.bmm(rows, weight.as_strided((shares, weight.shape[1], outputs), (0, filters[1], filters[0])))
     y = y if bias is None else y.add_(bias)
     return y.as_strided((1, outputs, height, width), (pixels * outputs, 1, width * outputs, outputs))
+
+
+def row_shares(rows: int, outputs: int) -> int:
+    """Into how many products to cut one. Each thread then keeps the pixels that are already in its cache."""
+    threads = torch.get_num_threads()
+    return threads if rows % threads == 0 and 8 * rows >= outputs * threads else 1
 
 
 def _has_few_pixels(layer: nn.Conv2d, x: Tensor) -> bool:
@@ -71,11 +92,3 @@ def add_to_first_channels_(x: Tensor, other: Tensor, missing: int) -> Tensor:
         return x + F.pad(other, (0, 0, 0, 0, 0, missing))
     first.add_(other)
     return x
-
-
-def shuffle_channels(x: Tensor, split: Sequence[int], merged: Sequence[int]) -> Tensor:
-    """Reshape to (N, groups, ...), swap axes 1 and 2 and reshape again, which is often a channel shuffle."""
-    groups = x.reshape(split)
-    if (groups.shape[0], *groups.shape[3:]) == (x.shape[:1] + x.shape[2:]) and x.numel():
-        return torch.channel_shuffle(x, groups.shape[1]).reshape(merged)
-    return groups.transpose(1, 2).reshape(merged)

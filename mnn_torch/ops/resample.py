@@ -12,7 +12,7 @@ from torch import Tensor
 from .layout import Layout, from_nchw, to_nchw
 from .sampling import Coordinates, Mode, Step, scaled_size, source_positions, taps
 from .sizes import fixed_float32
-from .tracing import channels_innermost, exporting_onnx, fusing, holds, is_eager, is_static, known
+from .tracing import channels_innermost, exporting_onnx, fusing, holds, is_eager, is_static, known, stored
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
@@ -189,6 +189,9 @@ def _resample_axis(x: Tensor, axis: int, m: int, scale: Step, mode: Mode, coordi
     positions, weights = taps(source_positions(n, m, scale, coordinates, x.device), n, mode)
     if not weights:
         return _select(x, axis, positions[0])
+    if fusing() and axis < x.ndim - 2:  # Whole rows at a time, whatever the number of channels.
+        y = _resample_axis(stored(x).flatten(axis + 1), axis, m, scale, mode, coordinates)
+        return stored(y).unflatten(axis + 1, x.shape[axis + 1 :])
     if fusing():
         # Stacking makes Inductor store the tables instead of working them out again for each pixel.
         positions, weights = list(torch.stack(positions).unbind()), list(torch.stack(weights).unbind())

@@ -82,6 +82,16 @@ def for_inductor() -> Iterator[None]:
         _for_inductor.reset(token)
 
 
+def stored(x: Tensor) -> Tensor:
+    """Under :func:`for_inductor`, write ``x`` out once instead of working it out again for each reader."""
+    if torch.compiler.is_compiling() or not _for_inductor.get():
+        return x
+    from torch._inductor.inductor_prims import force_stride_order
+
+    x = x.contiguous()
+    return force_stride_order(x, x.stride())
+
+
 def channels_innermost(x: Tensor) -> bool:
     """Whether (N, C, ...) is stored channels last. Unlike ``is_contiguous``, this works under ``vmap``."""
     return x.ndim > 2 and known(x.stride(1) == 1) and not known(x.stride(-1) == 1)

@@ -1,9 +1,9 @@
 """Ways to write some of torch's ops for which Inductor makes faster code. Images are channels last.
 
-A call of oneDNN costs about 50 microseconds before it computes anything, and that is most of a small layer.
+A call of oneDNN costs about 50 microseconds before it computes anything, which is most of a small layer's
+time. Large layers stay with it, because it applies the bias and the activation as it goes.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,68 +11,78 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.lean import row_shares
+from ..ops.tracing import stored
+
+Pair = Sequence[int]
+
 LARGEST_WINDOW = 25
-E = lambda k, d: float(os.environ.get(k, d))
-_SMALL_RESULT = E("PT", 100_000)
-"""Up to this many values stay in cache, so a second pass for the bias and activation costs little."""
+_SMALL, _IN_CACHE, _MOST_WEIGHTS = 100_000, 450_000, 150_000
+"""Numbers of values, found by timing the models of ``benchmarks.models``."""
 
 
 def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
     transposed: bool,
-    output_padding: Sequence[int],
+    output_padding: Pair,
     groups: int,
 ) -> Any:
-    if (
-        x.ndim != 4
-        or transposed
-        or x.dtype != torch.float32
-        or not len(stride) == len(padding) == len(dilation) == 2
-    ):
+    planar = x.ndim == 4 and len(stride) == len(padding) == len(dilation) == 2
+    if not planar or transposed or x.dtype != torch.float32:
         return NotImplemented
     outputs, _, rows, columns = weight.shape
-    pixels = x.permute(0, 2, 3, 1)
-    if groups == x.shape[1] == outputs > 1 and rows * columns <= LARGEST_WINDOW and x.numel() <= E("DT", 1e9):
-        y = _depthwise(pixels, weight, stride, padding, dilation)
-    elif (rows, columns, *stride, groups) == (1,) * 5 and not any(padding) and _is_small(pixels, outputs):
-        y = torch.mm(pixels.flatten(0, 2), weight.flatten(1).t()).unflatten(0, pixels.shape[:3])
+    pixels, filters = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
+    count = pixels.shape[:3].numel() // (stride[0] * stride[1])
+    if groups == x.shape[1] == outputs > 1 and rows * columns <= LARGEST_WINDOW:
+        # A weighted sum of shifted images, which fuses with the activation after it.
+        windows = _windows(pixels, (rows, columns), stride, padding, dilation)
+        y = (windows * filters[..., 0].permute(1, 2, 0).contiguous()).sum((3, 4))
+    elif groups == 1 and _suits_a_product(count, weight):
+        windows = _windows(pixels, (rows, columns), stride, padding, dilation)
+        y = _product(stored(windows).flatten(3), filters.flatten(1).t().contiguous())
     else:
         return NotImplemented
     return (y if bias is None else y + bias).permute(0, 3, 1, 2)
 
 
-def _is_small(pixels: Tensor, outputs: int) -> bool:
-    return pixels.shape[:3].numel() * outputs <= _SMALL_RESULT and pixels.shape[3] * outputs <= E("WT", 1e9)
+def _suits_a_product(pixels: int, weight: Tensor) -> bool:
+    """Whether the patches and the result stay in cache, so that the extra passes over them cost little."""
+    outputs, channels, rows, columns = weight.shape
+    room = _IN_CACHE if row_shares(pixels, outputs) == torch.get_num_threads() else _SMALL
+    patches = 0 if rows == columns == 1 else pixels * channels * rows * columns
+    return weight.numel() <= _MOST_WEIGHTS and pixels * outputs <= room and patches <= _IN_CACHE
 
 
-def _depthwise(
-    pixels: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
-) -> Tensor:
-    """A weighted sum of shifted images, which fuses with the activation after it."""
-    windows = F.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0]))
-    if pixels.numel() <= E("MT", 100_000):
-        windows = stored(windows)
+def _product(patches: Tensor, matrix: Tensor) -> Tensor:
+    shares = row_shares(patches.shape[:3].numel(), matrix.shape[1])
+    rows = patches.reshape(shares, -1, matrix.shape[0])
+    return torch.bmm(rows, matrix.expand(shares, -1, -1)).view(*patches.shape[:3], -1)
+
+
+def _windows(pixels: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
+    """(N, H, W, C) as (N, output rows, output columns, *kernel, C)."""
+    y = F.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0])) if any(padding) else pixels
+    if pixels.numel() <= _SMALL and kernel[0] * kernel[1] > 1:
+        y = stored(y)  # Then no tap has to ask whether it lies in the padding.
     for axis in range(2):
-        reach = (weight.shape[2 + axis] - 1) * dilation[axis] + 1
-        windows = windows.unfold(1 + axis, reach, stride[axis])[..., :: dilation[axis]]
-    return (windows.permute(0, 1, 2, 4, 5, 3) * weight[:, 0].permute(1, 2, 0).contiguous()).sum((3, 4))
+        y = y.unfold(1 + axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
+    return y.permute(0, 1, 2, 4, 5, 3)
 
 
-def stored(x: Tensor) -> Tensor:
-    """``x``, written out once instead of being worked out again for each of its readers."""
-    from torch._inductor import inductor_prims
+def join(tensors: Sequence[Tensor], axis: int = 0) -> Any:
+    """Inductor would write joined channels first, and then move them for the next convolution."""
+    if axis not in (1, -3) or any(x.ndim != 4 for x in tensors):
+        return NotImplemented
+    return torch.cat([x.permute(0, 2, 3, 1) for x in tensors], 3).permute(0, 3, 1, 2)
 
-    x = x.contiguous()
-    return inductor_prims.force_stride_order(x, x.stride())
 
-
-def nearest(x: Tensor, size: Sequence[int], *scales: float | None) -> Any:
-    """Enlarging by whole factors as a broadcast, where Inductor's own form computes an index for each value."""
+def nearest(x: Tensor, size: Pair, *scales: float | None) -> Any:
+    """Enlarging by whole factors as a broadcast. Inductor's own form works out an index for each value."""
     batch, channels, height, width = x.shape
     if any(scales) or size[0] % height or size[1] % width or channels < 8:
         return NotImplemented
@@ -82,6 +92,7 @@ def nearest(x: Tensor, size: Sequence[int], *scales: float | None) -> Any:
 
 
 FORMS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.cat.default: join,
     torch.ops.aten.convolution.default: convolution,
     torch.ops.aten.upsample_nearest2d.default: nearest,
 }

@@ -7,19 +7,23 @@ from torch import fx, nn
 
 from ...ops.attention import weigh_values
 from ...ops.matrix import matmul
-from .nodes import replace
+from .nodes import is_only_use, replace
 
 
 def fuse_attention(graph: fx.Graph, attributes: dict[str, Any]) -> None:
     """Make one call of each ``softmax(q @ k * scale + mask) @ v`` whose steps nothing else reads."""
     for product in graph.find_nodes(op="call_function", target=matmul):
         weights, values = product.args[:2]
-        if not _is_plain_product(product) or product.kwargs["transpose_b"] or not _is(weights, torch.softmax):
+        if (
+            not _is_plain_product(product)
+            or product.kwargs["transpose_b"]
+            or not is_only_use(weights, torch.softmax)
+        ):
             continue
         softmax: Any = weights
         rank, steps = softmax.meta["example"].ndim, [softmax]
         scores, mask, scale = softmax.args[0], None, 1.0
-        if _is(scores, torch.add):
+        if is_only_use(scores, torch.add):
             steps.append(scores)
             scores, mask = scores.args if _scaled(scores.args[0], attributes) else scores.args[::-1]
         if not (found := _scaled(scores, attributes)) or softmax.args[1] % rank != rank - 1:
@@ -38,13 +42,21 @@ def fuse_attention(graph: fx.Graph, attributes: dict[str, Any]) -> None:
 
 def _scaled(node: Any, attributes: dict[str, Any]) -> tuple[Any, float] | None:
     """The matrix product that ``node`` is a constant multiple of, and that multiple."""
-    if _is(node, matmul):
+    if is_only_use(node, matmul):
         return (node, 1.0) if _is_plain_product(node) else None
     orders = (
-        [node.args] if _is(node, torch.div) else [node.args, node.args[::-1]] if _is(node, torch.mul) else []
+        [node.args]
+        if is_only_use(node, torch.div)
+        else [node.args, node.args[::-1]]
+        if is_only_use(node, torch.mul)
+        else []
     )
     for product, factor in orders:
-        if _is(product, matmul) and _is_plain_product(product) and getattr(factor, "op", "") == "get_attr":
+        if (
+            is_only_use(product, matmul)
+            and _is_plain_product(product)
+            and getattr(factor, "op", "") == "get_attr"
+        ):
             constant = attributes[factor.target]
             if (
                 constant.numel() == 1
@@ -53,10 +65,6 @@ def _scaled(node: Any, attributes: dict[str, Any]) -> tuple[Any, float] | None:
             ):
                 return product, constant.item() ** (1 if node.target is torch.mul else -1)
     return None
-
-
-def _is(node: Any, target: Any) -> bool:
-    return isinstance(node, fx.Node) and node.target is target and len(node.users) == 1
 
 
 def _is_plain_product(node: Any) -> bool:

@@ -10,6 +10,11 @@ def is_size(size: Any, tensor: Any, axis: int) -> bool:
     return isinstance(size, fx.Node) and size.target == "size" and size.args == (tensor, axis)
 
 
+def is_only_use(node: Any, target: Any) -> bool:
+    """Whether ``node`` is a call of ``target`` with one reader."""
+    return isinstance(node, fx.Node) and node.target is target and len(node.users) == 1
+
+
 def replace(node: fx.Node, other: Any) -> None:
     """Remove ``node``, and give its users ``other``."""
     node.replace_all_uses_with(other)

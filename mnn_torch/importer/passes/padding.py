@@ -12,8 +12,8 @@ def merge_padding(graph: fx.Graph, attributes: dict[str, Any]) -> None:
     """Move equal amounts of zeros on both sides of the height and width into ``nn.Conv2d.padding``."""
     for node in graph.find_nodes(op="call_function", target=pad):
         arguments: Any = node.args
-        source, pads, mode, value = arguments
-        if len(node.users) != 1 or (mode, value) != ("constant", 0) or node.all_input_nodes != [source]:
+        source, pads, *filling = arguments
+        if len(node.users) != 1 or filling != ["constant", 0] or node.all_input_nodes != [source]:
             continue
         (user,) = node.users
         layer, amounts = layer_of(user, attributes), tuple(pads[4::2])
