@@ -49,7 +49,8 @@ def load(
 
     Args:
         source: A path, the file's bytes or a binary file.
-        outputs: Names of any tensors in the file, to return instead of its own outputs.
+        outputs: Names of any tensors in the file, to return instead of its own outputs. A layer's name
+            stands for its results.
         device: Where to put the model.
         dtype: The floating-point type to compute in; float32 by default.
         input_shapes: Example shapes by input name, for a file whose own are missing or wrong.

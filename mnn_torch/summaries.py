@@ -77,7 +77,7 @@ class Summary:
         ports = [*(f"input  {_port(x)}" for x in self.inputs), *(f"output {_port(x)}" for x in self.outputs)]
         folded = len(self.layers) - len(rows)
         totals = f"{len(rows)} layers, {self.parameters:,} parameters, {self.flops:,} FLOPs"
-        after = [totals + (f"; {folded} constants and ops on sizes are not shown" if folded else "")]
+        after = [totals + (f"; constants and ops on sizes not shown: {folded}" if folded else "")]
         after += [
             f"unsupported: {kind} x{len(names)}, e.g. {names[0]}" for kind, names in self.unsupported.items()
         ]

@@ -106,6 +106,13 @@ def test_any_tensor_is_an_output_and_layers_keep_their_keys():
     assert list(model.state_dict()) == list(mnn_torch.load(file).state_dict())[:4]
 
 
+def test_a_layers_name_stands_for_its_result():
+    model = mnn_torch.load(data.UPSCALER, outputs=["/head/Conv_output_0", "upscaled"])
+    names, x = ["/Relu_output_0", "upscaled"], torch.rand(1, 3, 5, 6)
+    assert [spec.name for spec in model.output_specs] == names
+    assert_matches(model(x), oracle.run(data.UPSCALER.read_bytes(), {"image": x}, names), 1e-5)
+
+
 def test_a_mistyped_output_gets_suggestions():
     with pytest.raises(MNNError, match=r"no tensor is named 'conv_5'; did you mean 'conv5'"):
         mnn_torch.load(chain(["conv5", "other"]), outputs=["conv_5"])

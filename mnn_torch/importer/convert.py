@@ -49,7 +49,10 @@ def convert(
     if not names:
         raise MNNError("the model has no outputs")
     written = {net.tensor_name[index]: index for op in net.oplists for index in op.output_indexes}
-    _check_names("tensor", names, written)
+    # Summaries list layers, and a layer's result may have another name, as when a ReLU was fused into it.
+    results = {op.name: op.output_indexes for op in net.oplists if op.name and op.name not in written}
+    _check_names("tensor", names, written.keys() | {name for name in results if results[name]})
+    names = [net.tensor_name[index] for name in names for index in results.get(name) or [written[name]]]
     wanted = [written[name] for name in names]
     if unsupported := unsupported_ops(net, needed_ops(net.oplists, wanted)):
         listed = (
