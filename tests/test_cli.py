@@ -138,6 +138,21 @@ def test_demo_beats_bilinear(capsys):
     assert data.UPSCALER.stat().st_size < 200_000
 
 
+@pytest.mark.parametrize(
+    ("args", "module", "extra"),
+    [
+        (["compare", data.UPSCALER], "MNN", "mnn"),
+        (["compare", data.UPSCALER, "--plot", "errors.png"], "matplotlib", "plot"),
+        *((["export", data.UPSCALER, "out.onnx"], x, "onnx") for x in ("onnx", "onnxruntime", "onnxscript")),
+    ],
+)
+def test_a_missing_extra_gives_the_install_command(args, module, extra, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(list(map(str, args))) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"needs {module}:" in line and f'pip install ".[{extra}]"' in line
+
+
 def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "mnn_torch", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
