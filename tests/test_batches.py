@@ -6,8 +6,11 @@ import torch
 from torch import nn
 
 import mnn_torch
+from mnn_torch.format.schema import Eltwise, EltwiseType, OpType
 from tests import corpus, oracle
+from tests.cases.case import Case
 from tests.checks import as_tuple, assert_matches
+from tests.test_corpus import READS_STALE_MEMORY
 
 IMAGE, VECTOR = (3, 4, 6), (6,)
 
@@ -31,7 +34,10 @@ def converted(function, shapes, folder, free=False):
 
 def singles(function, *inputs):
     results = [as_tuple(function(*(x[i : i + 1] if len(x) > 1 else x for x in inputs))) for i in range(3)]
-    return [torch.cat(torch.atleast_1d(parts)) for parts in zip(*results, strict=True)]
+    return [
+        torch.cat([torch.atleast_1d(torch.as_tensor(x)) for x in parts])
+        for parts in zip(*results, strict=True)
+    ]
 
 
 ASSUMING_ONE = {
@@ -40,6 +46,8 @@ ASSUMING_ONE = {
     "shuffle": (IMAGE, lambda m, x: m.conv(x).reshape(2, 2, 24).permute(1, 0, 2).reshape(1, 4, 4, 6)),
     "rows": (IMAGE, lambda m, x: m.conv(x).reshape(4, -1).softmax(0)),
     "class-token": (IMAGE, lambda m, x: torch.cat([m.token, m.conv(x).flatten(1, 2)], 1)),
+    "interleaved": (IMAGE, lambda m, x: m.conv(x).transpose(0, 1).reshape(-1, 24)),
+    "side-by-side": (IMAGE, lambda m, x: m.conv(x).transpose(0, 1).flatten(1)),
     "first": (IMAGE, lambda m, x: m.conv(x)[0]),
     "slice": (IMAGE, lambda m, x: m.conv(x)[:1, 1:]),
     "global-mean": (IMAGE, lambda m, x: m.conv(x - x.mean())),
@@ -72,6 +80,20 @@ def test_a_free_first_axis_may_be_time(name, tmp_path):
     network, path = converted(ALONG_TIME[name], [VECTOR], tmp_path, free=True)
     x = torch.rand(10, *VECTOR)
     assert_matches(mnn_torch.load(path)(x), network(x), 1e-5)
+
+
+def test_a_batch_axis_that_the_graph_moves_stays_there(tmp_path):
+    network, path = converted(lambda m, x: m.conv(x).mean(2).permute(2, 0, 1), [IMAGE], tmp_path)
+    x = torch.rand(3, *IMAGE)
+    assert_matches(mnn_torch.load(path)(x), network(x), 1e-5)
+
+
+def test_a_sum_that_pairs_pixels_in_memory_order_keeps_samples_apart():
+    x, y = torch.rand(3, 3, 4, 5), torch.rand(3, 3, 5, 6)
+    file = Case(OpType.Eltwise, Eltwise(type=EltwiseType.SUM), [x[:1], y[:1]], "NC4HW4").file
+    with pytest.warns(UserWarning, match="memory order"):
+        model = mnn_torch.load(file)
+    assert_matches(model(x, y), singles(lambda x, y: oracle.run(file, {"x0": x, "x1": y}), x, y), 1e-6)
 
 
 def test_an_input_of_one_sample_is_shared(tmp_path):
@@ -137,4 +159,6 @@ def test_three_images_give_three_of_mnns_single_results(name):
     with torch.no_grad():
         actual = mnn_torch.load(corpus.path(name)).run(batch)
     expected = [np.concatenate(parts) for parts in zip(*results, strict=True)]
+    if name == READS_STALE_MEMORY:  # Past the first 447 x 447 values of an image, MNN's are not defined.
+        actual, expected = ([x.reshape(3, -1)[:, : 447**2] for x in as_tuple(y)] for y in (actual, expected))
     assert_matches(actual, expected, corpus.MANIFEST[name]["tolerance"])

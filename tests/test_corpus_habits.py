@@ -122,7 +122,7 @@ def test_onnx(name, tmp_path):
     model, path = load(name), tmp_path / "model.onnx"
     report = mnn_torch.export_onnx(model, path, inputs(name), progress=False)
     session, trials = onnxruntime.InferenceSession(path), [inputs(name), inputs(name, 3)]
-    if name in OTHER_SHAPES and not takes_batch(name):
+    if name in OTHER_SHAPES and any(-1 in spec.shape for spec in model.input_specs):
         trials.append(resized(name))
     for given in trials:
         feed = {spec.name: x.numpy() for spec, x in zip(model.input_specs, given, strict=True)}

@@ -52,7 +52,7 @@ def plan_batches(
         result = Trace(graph, attributes, ops, enlarged, images, repair)
         if result.repairs and result.concatenates:
             return result, "rewritten"
-        if not (result.assumes_one or (images and result.mixes)):
+        if not (result.assumes_one or (images and (result.mixes or result.interleaves))):
             return result, "graph"
         if result.reads_data:
             return result, "loop" if exact_outputs else "undefined"

@@ -6,7 +6,7 @@ import torch
 from torch import fx, nn
 
 from ...format.schema import Axis, LayerNorm, Op
-from ...ops import movement, sizes
+from ...ops import elementwise, movement, sizes
 
 RESHAPES = frozenset(
     {
@@ -83,7 +83,7 @@ def keeps_apart(node: fx.Node, module: Any, op: Op, axis: int, rank: int, operan
     """
     if isinstance(module, nn.Linear) or node.target in (sizes.contiguous, sizes.own_copy):
         return True
-    if node.target in (movement.index, movement.assign):
+    if node.target in (movement.index, movement.assign, elementwise.reflow):
         return False
     if op.type.name in SELECTING_OPS:
         return operands == 1

@@ -80,6 +80,14 @@ class Trace:
         return not (self._failed or self.mixes) and all(map(self._is_outermost, outputs))
 
     @property
+    def interleaves(self) -> bool:
+        """Whether an output has its samples neither joined on axis 0 nor on an axis of their own."""
+        outputs = [x for x in self._graph.output_node().all_input_nodes if x in self._places]
+        return any(
+            x.meta["example"].shape[self._places[x].axis] > 1 and not self._is_outermost(x) for x in outputs
+        )
+
+    @property
     def reads_data(self) -> bool:
         """Whether the samples' values decide a size."""
         holding = set(self._inputs)
