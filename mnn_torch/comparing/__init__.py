@@ -70,9 +70,9 @@ def compare(
     if tolerance is None:
         tolerance = max(_TOLERANCE, 16 * torch.finfo(module._anchor.dtype).eps)
     layers, ends = _layers(sides, runs, tolerance), _outputs(sides, runs, tolerance)
-    return Comparison(
-        module.source.name, sides.name, tolerance, layers, ends, tuple(dict.fromkeys(sides.notes))
-    )
+    # A module may have been trained since it was loaded, so it does not go by its file's name alone.
+    name = f"the module from {module.source.name}" if isinstance(model, nn.Module) else module.source.name
+    return Comparison(name, sides.name, tolerance, layers, ends, tuple(dict.fromkeys(sides.notes)))
 
 
 def _tensors(model: Model, inputs: Any) -> list[Tensor]:
