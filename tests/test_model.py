@@ -231,5 +231,5 @@ def test_a_huge_constant_is_refused(shape):
 
 @pytest.mark.slow
 def test_loading_needs_no_mnn():
-    code = "import sys, mnn_torch, mnn_torch.data as d; sys.modules['MNN'] = None; m = mnn_torch.load(d.UPSCALER)"
+    code = "import sys; sys.modules['MNN'] = None; from mnn_torch import data, load; m = load(data.UPSCALER)"
     subprocess.run([sys.executable, "-c", f"{code}; assert m(*m.example_inputs()).shape[1] == 3"], check=True)
