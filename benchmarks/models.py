@@ -42,6 +42,8 @@ def job_for(label, threads, sides):
         path = pretrained.converted(name)
         model, onnx_path = mnn_torch.load(path), path.with_suffix(".onnx")
         given = pretrained.MODELS[name].inputs(int(batch or 1))
+        if "attention_mask" in given:
+            given["attention_mask"].fill_(1)  # Masked tokens give MNN denormal numbers, which slow it down.
         inputs = [given[spec.name].to(spec.dtype) for spec in model.input_specs]
     else:
         path = Path(os.environ["MNN_TORCH_CORPUS"], "models", f"{name}.mnn")

@@ -82,9 +82,14 @@ def for_inductor() -> Iterator[None]:
         _for_inductor.reset(token)
 
 
+def is_frozen() -> bool:
+    """Whether this call is traced under :func:`for_inductor`, where no derivative will be asked for."""
+    return not torch.compiler.is_compiling() and _for_inductor.get()
+
+
 def stored(x: Tensor) -> Tensor:
     """Under :func:`for_inductor`, write ``x`` out once instead of working it out again for each reader."""
-    if torch.compiler.is_compiling() or not _for_inductor.get():
+    if not is_frozen():
         return x
     from torch._inductor.inductor_prims import force_stride_order
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..inputs import prepare
 from ..model import Model
 from ..ops.samples import Outputs
-from . import cuda_graphs, inductor
+from . import cuda_graphs, inductor, int8
 from .capture import Engine, NotOptimized, accelerate
 
 _ENGINES: dict[str, Engine] = {"cpu": inductor.build, "cuda": cuda_graphs.build}
@@ -49,6 +49,7 @@ class OptimizedModel(nn.Module):
         self.input_specs, self.output_specs = model.input_specs, model.output_specs
         with torch.inference_mode(False):
             frozen = copy.deepcopy(model).requires_grad_(False).eval()
+            int8.freeze(frozen)
         frozen.zero_grad()
         self._model: Model
         vars(self)["_model"] = frozen  # Not a child: its weights must stay those that were compiled in.

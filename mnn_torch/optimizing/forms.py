@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..ops.lean import row_shares
 from ..ops.tracing import stored
+from . import winograd
 
 Pair = Sequence[int]
 
 LARGEST_WINDOW = 25
-_SMALL, _IN_CACHE, _MOST_WEIGHTS = 100_000, 450_000, 150_000
-"""Numbers of values, found by timing the models of ``benchmarks.models``."""
+_SMALL, _IN_CACHE, _MOST_PRODUCTS = 100_000, 450_000, 30_000_000
+"""Counts, found by timing the models of ``benchmarks.models``."""
 
 
 def convolution(
@@ -38,13 +39,19 @@ def convolution(
     outputs, _, rows, columns = weight.shape
     pixels, filters = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
     count = pixels.shape[:3].numel() // (stride[0] * stride[1])
+    plain_3x3 = (groups, rows, columns, *stride, *dilation) == (1, 3, 3, 1, 1, 1, 1)
     if groups == x.shape[1] == outputs > 1 and rows * columns <= LARGEST_WINDOW:
         # A weighted sum of shifted images, which fuses with the activation after it.
-        windows = _windows(pixels, (rows, columns), stride, padding, dilation)
+        windows = windows_of(pixels, (rows, columns), stride, padding, dilation)
         y = (windows * filters[..., 0].permute(1, 2, 0).contiguous()).sum((3, 4))
+    elif plain_3x3 and (unit := winograd.best_unit(pixels, outputs)):
+        y = winograd.convolve(pixels, weight, padding, unit)
+    elif (rows, columns) == (1, 1) and max(stride) > 1 and not any(padding):
+        kept = x[:, :, :: stride[0], :: stride[1]].contiguous(memory_format=torch.channels_last)
+        return F.conv2d(kept, weight, bias, groups=groups)
     elif groups == 1 and _suits_a_product(count, weight):
-        windows = _windows(pixels, (rows, columns), stride, padding, dilation)
-        y = _product(stored(windows).flatten(3), filters.flatten(1).t().contiguous())
+        windows = windows_of(pixels, (rows, columns), stride, padding, dilation)
+        y = product(stored(windows).flatten(3), filters.flatten(1).t().contiguous())
     else:
         return NotImplemented
     return (y if bias is None else y + bias).permute(0, 3, 1, 2)
@@ -53,18 +60,21 @@ def convolution(
 def _suits_a_product(pixels: int, weight: Tensor) -> bool:
     """Whether the patches and the result stay in cache, so that the extra passes over them cost little."""
     outputs, channels, rows, columns = weight.shape
-    room = _IN_CACHE if row_shares(pixels, outputs) == torch.get_num_threads() else _SMALL
-    patches = 0 if rows == columns == 1 else pixels * channels * rows * columns
-    return weight.numel() <= _MOST_WEIGHTS and pixels * outputs <= room and patches <= _IN_CACHE
+    shared = row_shares(pixels, outputs) == torch.get_num_threads()
+    if rows * columns > 1 and pixels * channels * rows * columns > _IN_CACHE:
+        return False
+    if pixels * weight.numel() > _MOST_PRODUCTS:
+        return shared and pixels * outputs <= 2 * _SMALL and outputs < channels
+    return pixels * outputs <= (_IN_CACHE if shared else _SMALL)
 
 
-def _product(patches: Tensor, matrix: Tensor) -> Tensor:
+def product(patches: Tensor, matrix: Tensor) -> Tensor:
     shares = row_shares(patches.shape[:3].numel(), matrix.shape[1])
     rows = patches.reshape(shares, -1, matrix.shape[0])
     return torch.bmm(rows, matrix.expand(shares, -1, -1)).view(*patches.shape[:3], -1)
 
 
-def _windows(pixels: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
+def windows_of(pixels: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
     """(N, H, W, C) as (N, output rows, output columns, *kernel, C)."""
     y = F.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0])) if any(padding) else pixels
     if pixels.numel() <= _SMALL and kernel[0] * kernel[1] > 1:

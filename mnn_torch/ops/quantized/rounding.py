@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..sizes import fixed_float32
-from ..tracing import is_eager
+from ..tracing import is_eager, is_frozen
 
 Rounding = Literal["away", "even", "trunc", "floor"]
 
@@ -183,4 +183,4 @@ class QuantizedConstant(_Cast):
 
 def _is_plain(x: Tensor | float) -> bool:
     """Whether nothing is recording what happens to ``x``."""
-    return not isinstance(x, Tensor) or (not x.requires_grad and is_eager(x))
+    return not isinstance(x, Tensor) or (not x.requires_grad and (is_eager(x) or is_frozen()))

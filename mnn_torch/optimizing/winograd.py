@@ -1,0 +1,59 @@
+"""3x3 convolution by Winograd's minimal filtering, as MNN does it by default."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.tracing import stored
+
+_POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+"""Where the polynomials are evaluated, by the side of a tile's result. The usual 1 and 2 lose more bits."""
+_IN_CACHE, _FEWEST_TILES = 1_000_000, 32
+
+
+def best_unit(pixels: Tensor, outputs: int) -> int:
+    """The side of a tile's result, or 0 where direct convolution is faster.
+
+    It takes enough channels to outweigh the transforms, and enough tiles to share the enlarged weights.
+    """
+    batch, height, width, channels = pixels.shape
+    for unit in 4, 2:
+        tiles = batch * -(-height // unit) * -(-width // unit)
+        if tiles >= _FEWEST_TILES and min(height, width) >= unit + 2:
+            fits = unit == 4 and tiles * 36 * max(channels, outputs) <= _IN_CACHE
+            return unit if min(channels, outputs) >= (64 if fits else 512 // unit) else 0
+    return 0
+
+
+def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], unit: int) -> Tensor:
+    """(N, H, W, C) with (O, C, 3, 3) at stride 1."""
+    to_tiles, to_filters, from_tiles = (torch.tensor(item, dtype=torch.float32) for item in _matrices(unit))
+    filters = torch.einsum("ia,jb,ocab->ijco", to_filters, to_filters, weight).flatten(0, 1).contiguous()
+    (batch, height, width, channels), (top, left), span = x.shape, padding, unit + 2
+    height, width = height + 2 * top - 2, width + 2 * left - 2
+    x = F.pad(x, (0, 0, left, left + -width % unit, top, top + -height % unit))
+    x = stored(_mix(to_tiles, x.unfold(1, span, unit).movedim(-1, 2), 2))  # (N, rows, span, W, C)
+    x = stored(_mix(to_tiles, x.unfold(3, span, unit).permute(0, 1, 3, 2, 5, 4), 4))
+    rows, columns = x.shape[1:3]
+    y = torch.bmm(x.view(-1, span * span, channels).transpose(0, 1), filters)
+    y = y.view(span, span, batch, rows, columns, -1).permute(2, 3, 0, 4, 1, 5)
+    y = stored(_mix(from_tiles, y, 4))  # (N, rows, span, columns, unit, O)
+    y = stored(_mix(from_tiles, y, 2))
+    return y.view(batch, rows * unit, columns * unit, -1)[:, :height, :width]
+
+
+def _mix(matrix: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Multiply one axis by a small matrix, in a form that Inductor unrolls."""
+    return (x.unsqueeze(axis) * matrix.view(*matrix.shape, *[1] * (x.ndim - axis - 1))).sum(axis + 1)
+
+
+def _matrices(unit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Toom-Cook's transforms of the input, the filter and the products. The last point is infinity."""
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[unit], count, increasing=True), np.eye(count)[-1]])
+
+    return np.linalg.inv(powers(unit + 2)).T, powers(3), powers(unit).T
