@@ -1,6 +1,6 @@
 """Time the core operators beside MNN and beside a plain copy of the bytes that they write.
 
-    python benchmarks/core_ops.py [--threads 2] [--rounds 15] [--no-compile]
+    python -m benchmarks.core_ops [--threads 2] [--rounds 15] [--no-compile]
 
 Each side works in its own layouts, without the cost of getting data in or out: MNN's NC4HW4 stands beside
 ``channels_last``, and a graph with NCHW at both ends beside contiguous tensors.
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+import mnn_torch
 from mnn_torch.format import schema, write
 from mnn_torch.format.blobs import make_blob
 from mnn_torch.format.schema import DataFormat, Op, OpType
@@ -132,7 +133,7 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    ours = ["eager"] if args.no_compile else ["eager", "compiled"]
+    ours = ["eager"] if args.no_compile else ["eager", "torch.compile", "optimize"]
     print(f"Milliseconds, and MNN's time over ours with its quartiles; {args.threads} threads.\n")
     print("| Op | Storage | copy | MNN | " + " | ".join(f"{name} | ratio" for name in ours) + " |")
     print("| --- " * (4 + 2 * len(ours)) + "|")
@@ -149,10 +150,10 @@ def main():
                 expected = torch.from_numpy(mnn.call(mnn_open, str(path), x.numpy(), args.threads))
                 x = x.contiguous(memory_format=memory_format)
                 torch.compiler.reset()
-                functions = {
-                    "eager": module,
-                    "compiled": torch.compile(module, fullgraph=True, dynamic=False),
-                }
+                functions = {"eager": module}
+                if not args.no_compile:
+                    functions["torch.compile"] = torch.compile(module, fullgraph=True, dynamic=False)
+                    functions["optimize"] = mnn_torch.optimize(module, x, progress=False)
                 contenders = {"copy": partial(burst, expected.clone), "MNN": partial(mnn.call, mnn_burst)}
                 for key in ours:
                     torch.testing.assert_close(functions[key](x), expected, rtol=0, atol=2e-6)
@@ -164,6 +165,6 @@ def main():
 
 
 if __name__ == "__main__":
-    import core_ops  # The child finds its functions by this name.
+    from benchmarks import core_ops  # The child finds its functions by this name.
 
     core_ops.main()

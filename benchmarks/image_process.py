@@ -1,6 +1,6 @@
 """ImageProcess beside MNN, OpenCV and kornia: 1080p BGR to square float RGB, bilinear, one thread.
 
-    python benchmarks/image_process.py [--sizes 224 640] [--rounds 15] [--no-compile]
+    python -m benchmarks.image_process [--sizes 224 640] [--rounds 15] [--no-compile]
 
 Needs the ``bench`` extra. Contenders take turns, and a ratio is MNN's time over theirs within one round.
 Times are CPU time, but other work still takes cache and memory bandwidth: use an idle machine.
@@ -16,7 +16,7 @@ import MNN
 import numpy as np
 import torch
 
-from mnn_torch import ops
+from mnn_torch import ops, optimize
 
 SOURCE = (1080, 1920)
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -54,7 +54,9 @@ def contenders(image, size, compile):
         found[f"eager {layout}"] = (lambda module=module: module(batch), read)
         if compile:
             compiled = torch.compile(module, fullgraph=True, dynamic=False)
-            found[f"compiled {layout}"] = (lambda compiled=compiled: compiled(batch), read)
+            found[f"torch.compile {layout}"] = (lambda compiled=compiled: compiled(batch), read)
+            fast = optimize(module, batch, progress=False)
+            found[f"optimize {layout}"] = (lambda fast=fast: fast(batch), read)
     return found | {"OpenCV": (opencv, np.asarray), "kornia": (with_kornia, from_nchw)}
 
 
@@ -69,7 +71,7 @@ def levels_from_mnn(found):
     return errors
 
 
-def seconds(run, calls=21):
+def seconds(run, calls=61):
     """The median of a turn, which is long enough to refill the caches that the last contender emptied."""
     times = []
     for _ in range(calls):

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..batches import samples_of
 from ..metrics import relative_error, rounds_activations
 from ..model import Model
+from ..ops import tracing
 from ..ops.samples import Outputs
 
 Flat = Callable[..., Sequence[Tensor]]
@@ -27,29 +28,30 @@ class NotOptimized(Exception):
 
 
 def accelerate(
-    model: Model, inputs: Sequence[Tensor], expected: Outputs, engine: Engine, say: Say
-) -> Callable[..., Outputs]:
+    model: nn.Module, inputs: Sequence[Tensor], expected: Any, engine: Engine, say: Say
+) -> Callable[..., Any]:
     """``model`` for inputs of these shapes, through ``engine``."""
     say(f"Tracing at {', '.join(str(list(x.shape)) for x in inputs)}")
     if _ignores_data(model, inputs):
         fast = _through(engine, model, inputs, say)
-    elif len(samples_of(model.batching, inputs)) == 1:
+    elif isinstance(model, Model) and len(samples_of(model.batching, inputs)) == 1:
         fast = _front_through(engine, model, inputs, say)
     else:
-        raise NotOptimized("it runs each sample of a batch in a way that depends on its data")
+        raise NotOptimized("the calls that it makes depend on its data")
     say("Checking the result")
     tolerance = _INT8_TOLERANCE if rounds_activations(model) else _TOLERANCE
-    tolerance = max(tolerance, 16 * torch.finfo(model._anchor.dtype).eps)
     for actual, wanted in zip(tree_leaves(fast(*inputs)), tree_leaves(expected), strict=True):
         # Integers, such as the places of maxima, can jump at a near tie.
-        if wanted.is_floating_point() and (error := relative_error(actual, wanted)) > tolerance:
-            raise NotOptimized(f"the compiled code's results on the example are off by {error:.1e}")
+        if isinstance(wanted, Tensor) and wanted.is_floating_point():
+            error = relative_error(actual, wanted)
+            if error > max(tolerance, 16 * torch.finfo(wanted.dtype).eps):
+                raise NotOptimized(f"the compiled code's results on the example are off by {error:.1e}")
     return fast
 
 
 def _ignores_data(function: Callable[..., Any], inputs: Sequence[Tensor]) -> bool:
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        with tracing.for_inductor(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
             function(*map(mode.from_tensor, inputs))
     except RuntimeError:  # It has just run on real tensors.
         return False
@@ -62,6 +64,9 @@ def _through(engine: Engine, function: Callable[..., Any], inputs: Sequence[Tens
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     fast = engine(lambda *x: [y for y in tree_leaves(function(*x)) if isinstance(y, Tensor)], inputs, say)
+
+    if layout.is_leaf() and places:
+        return lambda *given: fast(*given)[0]
 
     def run(*given: Tensor) -> Any:
         results = leaves.copy()

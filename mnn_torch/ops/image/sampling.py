@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..tracing import fusing
 from .errorless import two_product, two_sum
 from .grid import Grid
 from .rounding import is_tracked, round_half_up, straight_through, widen, without_nan, writes_onnx
@@ -49,14 +50,17 @@ def blend(pixels: Sequence[Tensor], a: Tensor, b: Tensor, smooth: bool) -> Tenso
     if smooth:
         return top + b * (1 - a) * low_left + a * b * low_right
     # One double literal in MNN's formula makes its last two sums float64, which settles near-ties.
-    if writes_onnx() and top.dtype == torch.float32:
+    if (writes_onnx() or (fusing() and top.is_cpu)) and top.dtype == torch.float32:
         return _sum_without_float64(top, a, b, low_left, a * b * low_right)
     total = widen(top) + widen(b) * (1 - widen(a)) * widen(low_left) + widen(a * b * low_right)
     return total.to(top.dtype)
 
 
 def _sum_without_float64(top: Tensor, a: Tensor, b: Tensor, pixel: Tensor, last: Tensor) -> Tensor:
-    """``top + b * (1 - a) * pixel + last``, rounded once. MNN runs an ONNX graph's float64 as float32."""
+    """``top + b * (1 - a) * pixel + last``, rounded once.
+
+    MNN runs an ONNX graph's float64 as float32, and Inductor converts to float64 one value at a time.
+    """
     rest = 1 - a
     weight, weight_lost = two_product(b, rest)
     term, term_lost = two_product(weight, pixel)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tracing import fusing
+from ..lean import keep_freed_memory
+from ..tracing import fusing, known
 from .grid import cached_grid, is_real, lasting
 from .matrices import FixedMatrix, Size, is_separable
 from .rounding import ALMOST_HALF, round_half_up
@@ -21,6 +22,7 @@ from .settings import Settings
 
 # Values that one thread converts at a time: enough to hide the cost of a call, few enough for the cache.
 _BAND = 52_000
+_STRIP = 200_000  # Bytes of source rows at a time.
 # Twice the worst rounding error of MNN's sum and of two interpolations together, on levels up to 255.
 _DOUBT = 2.0**-12
 
@@ -59,8 +61,10 @@ def resample(
     key = (name, values, tuple(x.shape[1:]), s.size, s.wrap == "zero", tuple(picks), tuple(scaling), planar)
     x = x.flatten(2)
     if fusing():
-        out = _fused(x, Tables(*_tables_op(*key)), s.padding_value, count if planar else 1).to(dtype)
+        whole = _hits_columns(matrix, key[2][1], width)
+        out = _fused(x, Tables(*_tables_op(*key)), s.padding_value, count if planar else 1, whole).to(dtype)
         return out if planar else out.view(x.shape[0], height, width, count)
+    keep_freed_memory()
     out = x.new_empty(
         x.shape[0], *((count, height, width) if planar else (height, width, count)), dtype=dtype
     )
@@ -99,12 +103,23 @@ def _tables(
         )
 
 
-def _fused(x: Tensor, t: Tables, fill: int, planes: int) -> Tensor:
+def _hits_columns(matrix: FixedMatrix, source: int, width: int) -> bool:
+    """Whether every sample lies on a source column, so that the right-hand taps weigh nothing."""
+    if isinstance(matrix, str):
+        return matrix == "identity" or (matrix == "stretch" and known(source % width == 0))
+    return known(matrix[0] % 1 == 0) and known(matrix[2] % 1 == 0)
+
+
+def _fused(x: Tensor, t: Tables, fill: int, planes: int, whole: bool) -> Tensor:
     """One expression, which the compiler turns into one loop over (N, planes, h, L / planes)."""
     offsets, scaling = t.offsets.view(2, planes, 1, -1), t.scaling.view(2, planes, 1, -1)
     # The tables are in bounds by construction, and checking them again costs a third of the time.
     read = torch.ops.aten._unsafe_index
-    pixels = [read(x, [None, t.rows[:, i, None], offsets[j]]).float() for i in (0, 1) for j in (0, 1)]
+    pixels = [
+        read(x, [None, t.rows[:, i, None], offsets[j]]).float()
+        for i in (0, 1)
+        for j in (0, 0 if whole else 1)
+    ]
     out = round_half_up(blend(pixels, t.across.view(planes, 1, -1), t.down, smooth=False))
     if t.inside is not None:
         out = torch.where(t.inside.unflatten(1, (planes, -1)).transpose(0, 1), out, fill)
@@ -112,29 +127,18 @@ def _fused(x: Tensor, t: Tables, fill: int, planes: int) -> Tensor:
 
 
 class Estimate(NamedTuple):
-    """Tables in which every value's taps lie at the same ``shifts`` from its first."""
+    """What the eager path needs besides the tables."""
 
-    rows: np.ndarray  # (h, 1) bytes to the upper row
-    offsets: np.ndarray  # (L,) bytes to the left tap
-    shifts: list[int]  # left taps first; the right ones are absent where they weigh nothing
-    down: Tensor
-    across: Tensor
+    offsets: np.ndarray  # (taps * L,) into a source row; the right-hand taps are absent if they weigh nothing
     doubt: float
 
 
 @functools.lru_cache(maxsize=32)
 def _estimate(*key: Any) -> Estimate:
-    t, (height, width, channels) = _tables(*key), key[2]
-    with lasting():
-        # At the far edge, step back one pixel and give the second tap all the weight.
-        low_edge = (t.rows[:, :1] == t.rows[:, 1:]) & (height > 1)
-        right_edge = (t.offsets[0] == t.offsets[1]) & (width > 1) & t.across.any()
-        down, across = t.down + low_edge, t.across + right_edge
-        below = width * channels if height > 1 else 0
-        shifts = [0, below, channels, below + channels] if across.any() else [0, below]
-        rows, offsets = (t.rows[:, :1] - low_edge.long()) * below, t.offsets[0] - right_edge * channels
-        exact = not (down * 256 % 1).any() and not (across * 256 % 1).any()  # Then no sum is rounded.
-        return Estimate(rows.numpy(), offsets.numpy(), shifts, down, across, 0.0 if exact else _DOUBT)
+    t = _tables(*key)
+    offsets = (t.offsets if t.across.any() else t.offsets[:1]).numpy().ravel()
+    exact = not (t.down * 256 % 1).any() and not (t.across * 256 % 1).any()  # Then no sum is rounded.
+    return Estimate(offsets, 0.0 if exact else _DOUBT)
 
 
 def _in_bands(x: Tensor, t: Tables, e: Estimate, fill: int, out: Tensor) -> None:
@@ -143,32 +147,25 @@ def _in_bands(x: Tensor, t: Tables, e: Estimate, fill: int, out: Tensor) -> None
     Two quick interpolations stand in for MNN's sum. They round to the same level unless they come within
     ``doubt`` of a tie, and those few values are summed again in MNN's way.
     """
-    height, length, count = t.rows.shape[0], t.offsets.shape[1], len(e.shifts)
+    height, length = t.rows.shape[0], t.offsets.shape[1]
     bands = -(-height * length // (_BAND * torch.get_num_threads()))
     band = -(-height // bands)
-    # One allocation, which the allocator keeps between calls; it would hand several back to the system.
-    sizes = [4 * count * band * length, count * band * length]
-    floats, gathered = x.new_empty(sum(sizes)).split_with_sizes(sizes)
-    places = floats[: 8 * band * length].view(torch.int64)  # Done with by the time the floats are written.
-    sides = floats.view(torch.float32).view(-1, 2, band, length)
-    left, right, planes = sides[0], sides[-1], gathered.view(count, -1).unbind()
+    sides = x.new_empty(len(e.offsets) // length, 2, band, length, dtype=torch.float32)
+    (left, *right), floats = sides.unbind(), sides.numpy()
     (estimate, level), (mean, normal) = left.unbind(), t.scaling.view(2, *out.shape[2:]).unbind()
-    gathered, result = gathered.view(sides.shape), level.view(band, *out.shape[2:])
-    grid, remainders, levels = places.numpy().reshape(band, length), estimate.numpy(), level.numpy()
+    result, (remainders, levels) = level.view(band, *out.shape[2:]), floats[0]
 
-    for index in range(x.shape[0]):
-        flat, target, unsure = x[index].contiguous().view(-1), out[index], []
-        sources = [flat[shift:] for shift in e.shifts]
+    for image, target in zip(x.contiguous().numpy(), out, strict=True):
+        taps = _gather(image, t.rows.numpy().ravel(), e.offsets).reshape(height, 2, -1, length)
+        taps, unsure = taps.transpose(2, 1, 0, 3), []
         for start in range(0, height, band):
             start = min(start, height - band)  # The last band overlaps, so that all have one shape.
             rows = slice(start, start + band)
-            np.add(e.rows[rows], e.offsets, out=grid)
-            for source, plane in zip(sources, planes, strict=True):
-                torch.gather(source, 0, places, out=plane)
-            sides.copy_(gathered)
-            if count == 4:
-                left.lerp_(right, e.across)
-            torch.floor(estimate.lerp_(level, e.down[rows]).add_(0.5 + e.doubt), out=level)
+            np.copyto(floats, taps[:, :, rows])
+            if right:
+                left.lerp_(right[0], t.across)
+            estimate.lerp_(level, t.down[rows])
+            np.floor(np.add(remainders, np.float32(0.5 + e.doubt), out=remainders), out=levels)
             if e.doubt:
                 near_tie = np.subtract(remainders, levels, out=remainders) < 2 * e.doubt
                 unsure.append(np.flatnonzero(near_tie) + start * length)
@@ -179,16 +176,26 @@ def _in_bands(x: Tensor, t: Tables, e: Estimate, fill: int, out: Tensor) -> None
             else:
                 torch.mul(result.sub_(mean), normal, out=target[rows])
         if unsure:
-            _settle(flat.numpy(), x.shape[2], t, np.concatenate(unsure), target)
+            _settle(image, t, np.concatenate(unsure), target)
 
 
-def _settle(image: np.ndarray, stride: int, t: Tables, where: np.ndarray, target: Tensor) -> None:
+def _gather(image: np.ndarray, rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """``image[rows][:, offsets]``. Memory gives whole rows faster than it gives bytes of them one by one."""
+    step = min(max(_STRIP // image.shape[1], 1), len(rows))
+    strip, taps = np.empty((step, image.shape[1]), np.uint8), np.empty((len(rows), len(offsets)), np.uint8)
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        image.take(part, 0, strip[: len(part)], "wrap").take(offsets, 1, taps[start : start + step], "wrap")
+    return taps
+
+
+def _settle(image: np.ndarray, t: Tables, where: np.ndarray, target: Tensor) -> None:
     """``_fused`` for the values at flat positions ``where`` of (h, L). NumPy is quicker for so few."""
     if t.inside is not None:
         where = where[t.inside.numpy().take(where)]
     y, i = np.divmod(where, t.offsets.shape[1])
-    places = t.rows.numpy().take(y, 0).T[:, None] * stride + t.offsets.numpy().take(i, 1)
-    top_left, top_right, low_left, low_right = image.take(places).reshape(4, len(y)).astype(np.float32)
+    places = t.rows.numpy().take(y, 0).T[:, None], t.offsets.numpy().take(i, 1)
+    top_left, top_right, low_left, low_right = image[places].reshape(4, len(y)).astype(np.float32)
     a, b, (mean, normal) = t.across.numpy().take(i), t.down.numpy().take(y), t.scaling.numpy().take(i, 1)
     top = (1 - a) * (1 - b) * top_left + a * (1 - b) * top_right
     total = top + b * (1 - a.astype(np.float64)) * low_left + a * b * low_right
