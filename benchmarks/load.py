@@ -13,9 +13,10 @@ import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
+
+from benchmarks.contenders import memory
 
 IMAGE, THIN = (1, 3, 224, 224), (1, 8, 8, 8)
 
@@ -43,12 +44,6 @@ def mnn(threads):
         return lambda x: module.forward([MNN.expr.const(x, list(x.shape), MNN.expr.NCHW)])[0].read()
 
     return start
-
-
-def memory(field):
-    """A line of this process's status, in bytes."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
 def measure(side, path, shape, threads, cpu_time):

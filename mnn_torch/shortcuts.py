@@ -6,20 +6,21 @@ machinery. A hook or a layer of the user's could tell, so either one sends the c
 
 import operator
 from collections.abc import Callable
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from torch.nn.modules import module as hooks
 
 from .importer.passes.nodes import replace
 from .ops import lean
 from .ops.convolution import pad_same
 from .ops.padding import pad
 
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_of = operator.itemgetter(*_HOOKS)
+_global_hooks = operator.attrgetter(*(f"_global{name}" for name in _HOOKS))
 _IN_PLACE: dict[Any, Callable[..., Any]] = {
     torch.relu: torch.relu_,
     torch.sigmoid: torch.sigmoid_,
@@ -43,8 +44,6 @@ class Shortcut:
         modules = [module for child in self._children if child is not None for module in child.modules()]
         self._modules, self._types = modules, list(map(type, modules))
         self._fields = list(map(vars, modules))
-        self._hooks = [fields[f"_{name}"] for fields in self._fields for name in _HOOKS]
-        self._hooks += [getattr(hooks, f"_global_{name}") for name in _HOOKS]
         self._stock = all(
             isinstance(module, fx.GraphModule) or kind.__module__.startswith(("torch.nn.", "mnn_torch."))
             for module, kind in zip(modules, self._types, strict=True)
@@ -69,7 +68,8 @@ class Shortcut:
 
     def goes_unnoticed(self) -> bool:
         patched = any(map(operator.contains, self._fields, repeat("forward")))
-        return self._stock and not patched and not any(self._hooks)
+        hooked = any(chain(_global_hooks(nn.modules.module), *map(_hooks_of, self._fields)))
+        return self._stock and not patched and not hooked
 
 
 def _shortened(model: fx.GraphModule) -> fx.Graph:

@@ -41,6 +41,8 @@ def resample(
     lengths = list(x.shape[first:])
     if any(holds(n < 1) for n in lengths) or any(holds(m < 1) for m in sizes):
         raise ValueError(f"a resize needs sizes of at least 1, got {lengths} to {list(sizes)}")
+    if x.is_meta and is_eager(x) and not x.requires_grad:  # Torch's own meta kernels take a second to load.
+        return x.new_empty(*x.shape[:first], *sizes)
     scales = [
         None if coordinates == "align_corners" or _implied(n, m, k) else k
         for n, m, k in zip(lengths, sizes, scales, strict=True)

@@ -109,6 +109,7 @@ def convert(source: str, target: str, *flags: str, framework: str = "ONNX") -> N
     import _tools
 
     source, target = str(Path(source).absolute()), str(Path(target).absolute())
+    Path(target).unlink(missing_ok=True)  # A new file is the converter's only sign of success.
     files = ["--modelFile", source, "--MNNModel", target]
     # Large weights pass through a file of a fixed name in the working directory: two converters that share
     # one silently get zeros or each other's weights. Paths among the flags must be absolute.
