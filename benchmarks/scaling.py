@@ -41,10 +41,9 @@ def main():
     print("| --- " * 5 + "|")
     for name, path, side in ("ResNet-50", resnet, 224), ("The demo's upscaler", data.UPSCALER, 128):
         times, peaks = measure(path, side, args.threads, args.rounds)
-        growth = [f"{times[i] / times[0]:.1f}, {peaks[i] / peaks[0]:.1f}" for i in (1, 2)]
-        print(
-            f"| {name}, {side} x {side} | {times[0] * 1e3:.1f} | {peaks[0] / 1e6:.0f} | {' | '.join(growth)} |"
-        )
+        cells = [f"{name}, {side} x {side}", f"{times[0] * 1e3:.1f}", f"{peaks[0] / 1e6:.0f}"]
+        cells += [f"{times[i] / times[0]:.1f}, {peaks[i] / peaks[0]:.1f}" for i in (1, 2)]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,6 @@ def test_every_member_of_a_model_is_on_the_api_page():
 
 @pytest.mark.parametrize("command", cli._COMMANDS, ids=lambda command: command.__name__)
 def test_every_command_and_option_is_on_its_page(command):
-    command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+    command.add_arguments(parser := argparse.ArgumentParser("command", add_help=False))
     options = re.findall(r"(?<![\w-])--?[a-z][\w-]*", parser.format_usage())
     assert {command.__name__.rpartition(".")[2], *options} - documented("command-line.md") == set()

@@ -54,13 +54,21 @@ CASES = [
     strided("shrink", [0, -1, 1], [2, 0, 3], [1, 1, 1], shrink_axis_mask=0b010),
     strided("new-axis", [0, 0, 1], [2, 0, 3], [1, 1, 1], new_axis_mask=0b010),
     strided("ellipsis", [1, 0, 1], [2, 0, 4], [1, 1, 2], ellipsis_mask=0b010),
-    strided("reversed-last", [0] * 4, [0] * 4, [1, 1, 1, -1], begin_mask=15, end_mask=15),
     strided("write", [0, 1], [2, 5], [1, 2], floats(2, 2, 4, 5), parity_only=False),
     strided("write-broadcast", [0, 1], [2, 5], [1, 2], floats(5)),
     strided("onnx", [1, 1], [2**30, -1], [-1, 2], [2, 1], from_type=1, parity_only=False, resized=[LARGER]),
     strided("onnx-no-axes", [1, -4], [2, 5], from_type=1),
     strided("onnx-given", np.array([1]), np.array([3]), np.array([-2]), from_type=1, parity_only=False),
-    # MNN crashes or reads the wrong elements in these.
+    # MNN crashes, writes out of bounds or reads the wrong elements in these.
+    strided(
+        "reversed-last",
+        [0] * 4,
+        [0] * 4,
+        [1, 1, 1, -1],
+        begin_mask=15,
+        end_mask=15,
+        reference=lambda x: x[..., ::-1],
+    ),
     strided(
         "reversed",
         [0, 0],
