@@ -10,6 +10,7 @@ from mnn_torch.format import read, write
 from mnn_torch.format.schema import Op, OpType
 from mnn_torch.ops.quantized.convolution import Int8Conv2d
 from tests import corpus, oracle
+from tests.checks import assert_matches
 from tests.quantized.records import cast
 
 
@@ -79,3 +80,13 @@ def test_model_that_mnn_refuses_finds_the_face_of_its_float_twin():
     overlap = (torch.minimum(box, twin)[2:] - torch.maximum(box, twin)[:2]).clamp(min=0).prod()
     union = (box[2:] - box[:2]).prod() + (twin[2:] - twin[:2]).prod() - overlap
     assert overlap / union > 0.9
+
+
+@pytest.mark.slow
+@corpus.each_model(where=lambda entry: entry["name"] == "ultraface-slim320-int8-admm")
+def test_onnx_runtimes_own_fusions_change_no_rounding(name, tmp_path):
+    import onnxruntime
+
+    mnn_torch.export_onnx(mnn_torch.load(corpus.path(name)), tmp_path / "m.onnx", free_batch=False)
+    actual = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, corpus.inputs(name))
+    assert_matches(actual, corpus.mnn_outputs(name), 1e-5)

@@ -65,12 +65,11 @@ def resample(
         out = _fused(x, Tables(*_tables_op(*key)), s.padding_value, count if planar else 1, whole).to(dtype)
         return out if planar else out.view(x.shape[0], height, width, count)
     keep_freed_memory()
-    out = x.new_empty(
-        x.shape[0], *((count, height, width) if planar else (height, width, count)), dtype=dtype
-    )
-    rows = out.transpose(1, 2) if planar else out.flatten(2).unsqueeze(2)
-    _in_bands(x, _tables(*key), _estimate(*key), s.padding_value, rows)
-    return out
+    shape = (count, height, width) if planar else (height, width, count)
+    out = x.new_empty(x.shape[0], *shape, dtype=torch.float32)
+    rows = out.numpy().swapaxes(1, 2) if planar else out.numpy().reshape(len(out), height, 1, width * count)
+    _in_bands(x.contiguous().numpy(), _estimate(*key), s.padding_value, rows)
+    return out.to(dtype)
 
 
 @functools.lru_cache(maxsize=32)
@@ -127,8 +126,10 @@ def _fused(x: Tensor, t: Tables, fill: int, planes: int, whole: bool) -> Tensor:
 
 
 class Estimate(NamedTuple):
-    """What the eager path needs besides the tables."""
+    """The tables for the eager path. NumPy's calls cost a fraction of torch's."""
 
+    tables: Tables
+    arrays: Any  # the same as NumPy arrays
     offsets: np.ndarray  # (taps * L,) into a source row; the right-hand taps are absent if they weigh nothing
     doubt: float
 
@@ -136,45 +137,43 @@ class Estimate(NamedTuple):
 @functools.lru_cache(maxsize=32)
 def _estimate(*key: Any) -> Estimate:
     t = _tables(*key)
+    arrays = Tables._make(None if table is None else table.numpy() for table in t)
     offsets = (t.offsets if t.across.any() else t.offsets[:1]).numpy().ravel()
     exact = not (t.down * 256 % 1).any() and not (t.across * 256 % 1).any()  # Then no sum is rounded.
-    return Estimate(offsets, 0.0 if exact else _DOUBT)
+    return Estimate(t, arrays, offsets, 0.0 if exact else _DOUBT)
 
 
-def _in_bands(x: Tensor, t: Tables, e: Estimate, fill: int, out: Tensor) -> None:
+def _in_bands(images: np.ndarray, e: Estimate, fill: int, out: np.ndarray) -> None:
     """``_fused`` a few rows at a time and in place: whole-image temporaries cost more than the arithmetic.
 
     Two quick interpolations stand in for MNN's sum. They round to the same level unless they come within
     ``doubt`` of a tie, and those few values are summed again in MNN's way.
     """
-    height, length = t.rows.shape[0], t.offsets.shape[1]
+    t, height, length = e.arrays, len(e.arrays.rows), len(e.arrays.across)
     bands = -(-height * length // (_BAND * torch.get_num_threads()))
     band = -(-height // bands)
-    sides = x.new_empty(len(e.offsets) // length, 2, band, length, dtype=torch.float32)
+    sides = torch.empty(len(e.offsets) // length, 2, band, length, dtype=torch.float32, device="cpu")
     (left, *right), floats = sides.unbind(), sides.numpy()
-    (estimate, level), (mean, normal) = left.unbind(), t.scaling.view(2, *out.shape[2:]).unbind()
-    result, (remainders, levels) = level.view(band, *out.shape[2:]), floats[0]
+    (upper, lower), (estimate, level) = left.unbind(), floats[0]
+    (mean, normal), result = t.scaling.reshape(2, *out.shape[2:]), level.reshape(band, *out.shape[2:])
 
-    for image, target in zip(x.contiguous().numpy(), out, strict=True):
-        taps = _gather(image, t.rows.numpy().ravel(), e.offsets).reshape(height, 2, -1, length)
+    for image, target in zip(images, out, strict=True):
+        taps = _gather(image, t.rows.ravel(), e.offsets).reshape(height, 2, -1, length)
         taps, unsure = taps.transpose(2, 1, 0, 3), []
         for start in range(0, height, band):
             start = min(start, height - band)  # The last band overlaps, so that all have one shape.
             rows = slice(start, start + band)
             np.copyto(floats, taps[:, :, rows])
             if right:
-                left.lerp_(right[0], t.across)
-            estimate.lerp_(level, t.down[rows])
-            np.floor(np.add(remainders, np.float32(0.5 + e.doubt), out=remainders), out=levels)
+                left.lerp_(right[0], e.tables.across)
+            upper.lerp_(lower, e.tables.down[rows])
+            np.floor(np.add(estimate, np.float32(0.5 + e.doubt), out=estimate), out=level)
             if e.doubt:
-                near_tie = np.subtract(remainders, levels, out=remainders) < 2 * e.doubt
-                unsure.append(np.flatnonzero(near_tie) + start * length)
+                near_tie = np.subtract(estimate, level, out=estimate) < 2 * e.doubt
+                unsure.append(near_tie.ravel().nonzero()[0] + start * length)
             if t.inside is not None:
-                level.masked_fill_(~t.inside[rows], fill)
-            if out.dtype == torch.uint8:
-                target[rows] = result
-            else:
-                torch.mul(result.sub_(mean), normal, out=target[rows])
+                level[~t.inside[rows]] = fill
+            np.multiply(np.subtract(result, mean, out=result), normal, out=target[rows])
         if unsure:
             _settle(image, t, np.concatenate(unsure), target)
 
@@ -189,18 +188,17 @@ def _gather(image: np.ndarray, rows: np.ndarray, offsets: np.ndarray) -> np.ndar
     return taps
 
 
-def _settle(image: np.ndarray, t: Tables, where: np.ndarray, target: Tensor) -> None:
-    """``_fused`` for the values at flat positions ``where`` of (h, L). NumPy is quicker for so few."""
+def _settle(image: np.ndarray, t: Any, where: np.ndarray, target: np.ndarray) -> None:
+    """``_fused`` for the values at flat positions ``where`` of (h, L)."""
     if t.inside is not None:
-        where = where[t.inside.numpy().take(where)]
-    y, i = np.divmod(where, t.offsets.shape[1])
-    places = t.rows.numpy().take(y, 0).T[:, None], t.offsets.numpy().take(i, 1)
-    top_left, top_right, low_left, low_right = image[places].reshape(4, len(y)).astype(np.float32)
-    a, b, (mean, normal) = t.across.numpy().take(i), t.down.numpy().take(y), t.scaling.numpy().take(i, 1)
+        where = where[t.inside.take(where)]
+    y, i = np.divmod(where, len(t.across))
+    places = t.rows.take(y, 0).T[:, None] * image.shape[1] + t.offsets.take(i, 1)
+    top_left, top_right, low_left, low_right = image.take(places).reshape(4, len(y)).astype(np.float32)
+    a, b, (mean, normal) = t.across.take(i), t.down.take(y), t.scaling.take(i, 1)
     top = (1 - a) * (1 - b) * top_left + a * (1 - b) * top_right
     total = top + b * (1 - a.astype(np.float64)) * low_left + a * b * low_right
-    values = (np.floor(total.astype(np.float32) + ALMOST_HALF) - mean) * normal
-    target.put_(torch.from_numpy(where), torch.from_numpy(values).to(target.dtype))
+    target.flat[where] = (np.floor(total.astype(np.float32) + ALMOST_HALF) - mean) * normal
 
 
 @torch.library.custom_op("mnn_torch::image_tables", mutates_args=())

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..sizes import fixed_float32
+from ..tracing import exporting_onnx
 from .rounding import Float32Buffers, Grid, round_through_, scale_, shift_, to_steps
 
 Form = Literal["float_bias", "integer_bias", "tflite"]
@@ -124,7 +125,9 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
         return shift_(scale_(y, ratio), _channels(bias))
 
     def _sums(self, steps: Tensor, weight: Tensor, start: Tensor) -> Tensor:
-        return F.conv2d(steps, weight, start, self.stride, self.padding, self.dilation, self.groups)
+        sums = F.conv2d(steps, weight, start, self.stride, self.padding, self.dilation, self.groups)
+        # ONNX Runtime would fold the next scale into the weights, and its sums would no longer be exact.
+        return sums.clamp(-(2.0**100), 2.0**100) if exporting_onnx() else sums
 
 
 def _channels(vector: Tensor) -> Tensor:
