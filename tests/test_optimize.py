@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.utils import counters
 from torch._inductor import config
 
 import mnn_torch
@@ -76,6 +77,18 @@ def test_a_copy_that_matches_the_source_network(tmp_path, capsys):
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(fast)
     assert_matches(copy.deepcopy(fast).to("cpu").eval()(x), source(x), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_second_time_comes_from_the_cache_with_its_own_weights():
+    x = torch.rand(1, 8, 64, 64)
+    for _ in range(2):
+        source = nn.Sequential(
+            nn.Conv2d(8, 128, 3), nn.ReLU(), nn.MaxPool2d(31), nn.Flatten(), nn.Linear(512, 192)
+        )
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        assert_matches(mnn_torch.optimize(source, x, progress=False)(x), source(x), 1e-5)
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 @pytest.mark.slow

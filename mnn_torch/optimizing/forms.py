@@ -84,6 +84,24 @@ def windows_of(pixels: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilati
     return y.permute(0, 1, 2, 4, 5, 3)
 
 
+def matrix_product(x: Tensor, matrix: Tensor) -> Any:
+    """``x @ matrix`` by blocks of columns, which frozen weights are stored in.
+
+    That is about as fast as MKL's own packing, with which Inductor would not cache the model.
+    """
+    if x.dtype != torch.float32:
+        return NotImplemented
+    depth, width = matrix.shape
+    blocks = next((width // size for size in (96, 128, 64) if width % size == 0), 1) or 1
+    columns = matrix.reshape(depth, blocks, width // blocks).transpose(0, 1).contiguous()
+    return torch.bmm(x.expand(blocks, -1, -1), columns).transpose(0, 1).flatten(1)
+
+
+def affine(bias: Tensor, x: Tensor, matrix: Tensor, **factors: float) -> Any:
+    y = NotImplemented if factors else matrix_product(x, matrix)
+    return y if y is NotImplemented else y + bias
+
+
 def join(tensors: Sequence[Tensor], axis: int = 0) -> Any:
     """Inductor would write joined channels first, and then move them for the next convolution."""
     if axis not in (1, -3) or any(x.ndim != 4 for x in tensors):
@@ -102,7 +120,9 @@ def nearest(x: Tensor, size: Pair, *scales: float | None) -> Any:
 
 
 FORMS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.addmm.default: affine,
     torch.ops.aten.cat.default: join,
+    torch.ops.aten.mm.default: matrix_product,
     torch.ops.aten.convolution.default: convolution,
     torch.ops.aten.upsample_nearest2d.default: nearest,
 }

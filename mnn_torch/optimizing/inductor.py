@@ -5,9 +5,10 @@ every layer would take longer than a small model does.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..ops import tracing
@@ -27,7 +28,7 @@ _MOST_CALLS = 20_000
 
 
 def build(function: Flat, inputs: Sequence[Tensor], say: Say) -> Flat:
-    from torch._inductor import cpp_builder, exc
+    from torch._inductor import compile_fx, cpp_builder, exc
 
     try:
         cpp_builder.get_cpp_compiler()
@@ -39,6 +40,35 @@ def build(function: Flat, inputs: Sequence[Tensor], say: Say) -> Flat:
         raise NotOptimized(f"it makes {count:,} calls, past the limit of {_MOST_CALLS:,}")
     say(f"Compiling {count:,} calls with Inductor; this is quicker the next time")
     try:
-        return torch._inductor.compile(graph, list(inputs), _OPTIONS)
+        return compile_fx.compile_fx(graph, list(inputs), _compile_frozen, _OPTIONS)  # type: ignore[return-value]
     except (exc.InductorError, exc.CppCompileError) as error:
         raise NotOptimized(f"Inductor failed: {str(error).strip()[:2000]}") from error
+
+
+def _compile_frozen(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    """Compile with the prepacked weights as inputs: Inductor caches no graph that holds them as constants."""
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    graph, packed, stand_ins = module.graph, [], []
+    nodes = [node for node in graph.find_nodes(op="get_attr") if _is_packed(module, node)]
+    first_call = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
+    for node in nodes:
+        with graph.inserting_before(first_call):
+            given = graph.placeholder(f"packed_{len(packed)}")
+        packed.append(getattr(module, node.target))
+        with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+            given.meta["val"] = torch.empty(packed[-1].shape, dtype=packed[-1].dtype, device="cpu")
+        stand_ins.append(given.meta["val"])
+        node.replace_all_uses_with(given)
+        graph.erase_node(node)
+    for name in {node.target for node in nodes}:
+        delattr(module, name)
+    module.recompile()
+    compiled = compile_fx_inner(module, [*inputs, *stand_ins], **options)
+    return lambda given: compiled([*given, *packed])
+
+
+def _is_packed(module: fx.GraphModule, node: Any) -> bool:
+    """Whether the node is the prepacked weight of convolutions. Other ops insist on a constant."""
+    convolves = all("convolution" in str(user.target) for user in node.users)
+    return convolves and getattr(getattr(module, node.target, None), "is_mkldnn", False)
