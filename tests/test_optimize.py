@@ -170,7 +170,7 @@ def test_each_form_of_a_convolution_is_torchs_convolution(seed):
     assert_matches(actual, F.conv2d(x, weight, bias, stride, padding, dilation, groups), 1e-5)
 
 
-@pytest.mark.parametrize("unit", [2, 4])
+@pytest.mark.parametrize("unit", [2, 4, 5])
 @pytest.mark.parametrize("padding", [(0, 0), (1, 1), (2, 0)])
 def test_winograd_is_torchs_convolution(unit, padding):
     x, weight = torch.randn(2, 5, 11, 14), torch.randn(7, 5, 3, 3)

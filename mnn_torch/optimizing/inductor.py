@@ -49,7 +49,8 @@ def _compile_frozen(module: fx.GraphModule, inputs: Sequence[Any], **options: An
     """Compile with the prepacked weights as inputs: Inductor caches no graph that holds them as constants."""
     from torch._inductor.compile_fx import compile_fx_inner
 
-    graph, packed, stand_ins = module.graph, [], []
+    graph, stand_ins = module.graph, []
+    packed: list[Tensor] = []
     nodes = [node for node in graph.find_nodes(op="get_attr") if _is_packed(module, node)]
     first_call = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
     for node in nodes:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops.tracing import stored
 
-_POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+_POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 5: (0, 1, -1, 1 / 2, -2, -1 / 2)}
 """Where the polynomials are evaluated, by the side of a tile's result. The usual 1 and 2 lose more bits."""
 _IN_CACHE, _FEWEST_TILES = 1_000_000, 32
 
@@ -20,11 +20,12 @@ def best_unit(pixels: Tensor, outputs: int) -> int:
     It takes enough channels to outweigh the transforms, and enough tiles to share the enlarged weights.
     """
     batch, height, width, channels = pixels.shape
-    for unit in 4, 2:
-        tiles = batch * -(-height // unit) * -(-width // unit)
-        if tiles >= _FEWEST_TILES and min(height, width) >= unit + 2:
-            fits = unit == 4 and tiles * 36 * max(channels, outputs) <= _IN_CACHE
-            return unit if min(channels, outputs) >= (64 if fits else 512 // unit) else 0
+    tiles = {unit: batch * -(-height // unit) * -(-width // unit) for unit in _POINTS}
+    products = {unit: count * (unit + 2) ** 2 for unit, count in tiles.items()}
+    for unit in (5, 4, 2) if products[5] < 0.8 * products[4] else (4, 2):
+        if tiles[unit] >= _FEWEST_TILES and min(height, width) >= unit + 2:
+            fits = products[unit] * max(channels, outputs) <= _IN_CACHE
+            return unit if min(channels, outputs) >= (256 if unit == 2 else 64 if fits else 128) else 0
     return 0
 
 
