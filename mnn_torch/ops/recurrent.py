@@ -162,6 +162,10 @@ def _fuses(cell: Cell, x: Tensor) -> bool:
 
 
 def _fused(cell: Cell, x: Tensor, weights: list[Tensor], state: list[Tensor]) -> tuple[Tensor, ...]:
+    if x.is_cpu and torch.is_autocast_enabled("cpu") and x.dtype != torch.float64:
+        # torch picks oneDNN before autocast narrows the input, and fails if the processor lacks that dtype.
+        dtype = torch.get_autocast_dtype("cpu")
+        x, weights, state = x.to(dtype), [w.to(dtype) for w in weights], [s.to(dtype) for s in state]
     if x.is_cuda:
         # cuDNN wants the weights in one buffer.
         pieces = torch.cat([w.reshape(-1) for w in weights]).split([w.numel() for w in weights])
