@@ -32,6 +32,27 @@ def test_compiles_whole_with_the_same_gradients(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["While-given_limit-NCHW", "While-no_steps-NCHW"])
+def test_a_compiled_loop_of_no_steps_gives_its_body_no_gradient(name):
+    torch.compiler.reset()
+    model, (limit, x) = BY_NAME[name].model(), BY_NAME[name].inputs()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    (gradient,) = gradients(model, compiled, (torch.zeros_like(limit), x))
+    assert not gradient.any()
+
+
+@pytest.mark.slow
+def test_inductor_does_not_write_into_the_weights_of_a_loop():
+    torch.compiler.reset()
+    case = BY_NAME["While-given_limit-NCHW"]
+    model, untouched = case.model(), case.model()
+    actual = gradients(model, torch.compile(model, fullgraph=True), case.inputs())
+    assert_matches(actual, gradients(untouched, untouched, case.inputs()), 1e-5)
+    assert all(map(torch.equal, model.parameters(), untouched.parameters()))
+    assert torch._functorch.config.donated_buffer
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRACED)
 def test_exported_program_follows_its_data(name):
     case = BY_NAME[name]

@@ -31,6 +31,7 @@ class If(nn.Module):
     def forward(self, condition: Any, *inputs: Any) -> tuple[Any, ...]:
         condition = _first(condition)
         if torch.compiler.is_compiling() and not _is_decided(condition):
+            tracing.protect_operands()
             return torch.cond(
                 condition > 0,
                 lambda: _fresh(self.then_branch(*inputs)),
@@ -90,6 +91,7 @@ class While(nn.Module):
 
     def _trace(self, like: Tensor, limit: Any, go: Any, carried: Any, fixed: Any) -> tuple[Any, ...]:
         """The loop as one node of the traced graph. Integers travel as tensors there."""
+        tracing.protect_operands()
         numbers = [not isinstance(x, Tensor) for x in carried]
 
         def pack(values: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -115,7 +117,8 @@ class While(nn.Module):
             start, end, running = pack([0, limit, go])
             first = start, running > 0, state, tie_gradients(stacks, sources)
             done, _, final, stacks = while_loop(lambda step, go, *_: (step < end) & go, body, first)
-            return done, final, stacks
+            # The backward pass of a loop that took no step still takes one, which must receive no gradient.
+            return done, [torch.where(done > 0, y, x) for x, y in zip(state, final, strict=True)], stacks
 
         sources = [*self.parameters(), *[x for x in (*carried, *fixed) if isinstance(x, Tensor)]]
         state = tie_gradients(pack(carried), sources)
@@ -126,15 +129,10 @@ class While(nn.Module):
             # Rows cannot be collected before their number is known, so the loop runs twice.
             count = repeat(())[0].item()
             torch._check(count >= 0)
-        if torch.compiler.is_exporting():
-            # An exported scan cannot read its step as a number.
-            row = pack(self._step(0, carried, fixed)[2])
-            _, final, stacks = repeat([x.new_zeros((count, *x.shape)) for x in row])
-        else:
-            torch._check(count > 0)
-            steps = torch.arange(count, device=like.device)
-            final, stacks = scan(lambda state, step: advance(step, state)[1:], state, steps)
-        return *unpack(final), *stacks
+        # A scan would stack the rows itself, but cannot read its step as a number when exported, or in 2.14.
+        row = pack(self._step(0, carried, fixed)[2])
+        _, final, stacks = repeat([x.new_zeros((count + 1, *x.shape)) for x in row])
+        return *unpack(final), *[x.narrow(0, 0, count) for x in stacks]
 
 
 def tie_gradients(state: Sequence[Tensor], sources: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -157,6 +155,7 @@ def recur(
             state = step(x, *state)
             return _fresh(state), state[0].clone()
 
+        tracing.protect_operands()
         return scan(body, tie_gradients(_fresh(state), (xs, *state, *weights)), xs)
     rows = []
     for x in xs.unbind():

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch._higher_order_ops import scan
 from torch.utils._pytree import tree_map
 
+from . import tracing
+
 Outputs = Tensor | tuple[Tensor, ...]
 Graph = Callable[..., Outputs]
 
@@ -33,6 +35,7 @@ def scan_samples(graph: Graph, inputs: Sequence[Tensor], batched: Sequence[int])
         )
         return nothing.clone(), tree_map(torch.clone, results)
 
+    tracing.protect_operands()
     nothing = inputs[batched[0]].new_zeros(1, dtype=torch.float32)
     return tree_map(_joined, scan(step, nothing, [inputs[i] for i in batched])[1])
 

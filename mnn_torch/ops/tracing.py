@@ -10,6 +10,7 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.autograd import forward_ad
 
 _for_inductor = ContextVar("for_inductor", default=False)
+_patches = contextlib.ExitStack()
 
 
 def _symbolic(x: Any) -> bool:
@@ -63,8 +64,28 @@ def keeps_loops() -> bool:
     return bool(symbols and symbols.allow_scalar_outputs)
 
 
+def protect_operands() -> None:
+    """Call before tracing a loop or a branch. It holds until that graph is compiled.
+
+    Inductor lets a backward pass overwrite "donated" inputs, which it knows by position, and applies the same
+    positions to the inputs of a loop's body. Those may be weights.
+    """
+    if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        from torch._dynamo import callback_handler
+        from torch._functorch import config
+
+        if _restore not in callback_handler.end_callbacks:
+            callback_handler.register_end_callback(_restore)
+        _patches.enter_context(config.patch(donated_buffer=False))
+
+
+def _restore(_: object) -> None:
+    _patches.close()
+
+
 # What torch.compiler.assume_constant_result does, without a second's import of the compiler.
 keeps_loops._dynamo_marked_constant = True  # type: ignore[attr-defined]
+protect_operands._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def fusing() -> bool:
