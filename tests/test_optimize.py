@@ -18,6 +18,7 @@ from torch._inductor import config
 import mnn_torch
 from mnn_torch import data, ops
 from mnn_torch.format.schema import BinaryOp, BinaryOpOperation, OpType, Reshape
+from mnn_torch.ops import lean
 from mnn_torch.optimizing import forms, winograd
 from tests import oracle
 from tests.checks import assert_matches
@@ -170,9 +171,30 @@ def test_each_form_of_a_convolution_is_torchs_convolution(seed):
     assert_matches(actual, F.conv2d(x, weight, bias, stride, padding, dilation, groups), 1e-5)
 
 
+@pytest.fixture(params=["MKL", "oneDNN"])
+def either_library(request, monkeypatch):
+    """Products take the path of each kind of processor, whichever this one is."""
+    monkeypatch.setattr(lean, "_mkl_is_narrow", lambda: request.param == "oneDNN")
+    monkeypatch.setattr(lean, "_WORTH_A_CALL", 0)
+
+
+@pytest.mark.parametrize("bias_shape", [(192,), (7, 1), (7, 192)], ids=str)
+def test_each_form_of_a_product_is_torchs_product(either_library, bias_shape):
+    bias, x, matrix = torch.randn(bias_shape), torch.randn(5, 7).t(), torch.randn(5, 192)
+    assert_matches(forms.matrix_product(x, matrix), x @ matrix, 1e-5)
+    assert_matches(forms.affine(bias, x, matrix), torch.addmm(bias, x, matrix), 1e-5)
+
+
+@pytest.mark.slow
+def test_compiled_products_are_torchs(either_library):
+    source = nn.Sequential(nn.Conv2d(64, 72, 3), nn.Conv2d(72, 8, 1), nn.Linear(22, 96), nn.GELU())
+    x = torch.randn(1, 64, 26, 24)
+    assert_matches(mnn_torch.optimize(source, x, progress=False)(x), source(x), 1e-5)
+
+
 @pytest.mark.parametrize("unit", [2, 4, 5])
 @pytest.mark.parametrize("padding", [(0, 0), (1, 1), (2, 0)])
-def test_winograd_is_torchs_convolution(unit, padding):
+def test_winograd_is_torchs_convolution(either_library, unit, padding):
     x, weight = torch.randn(2, 5, 11, 14), torch.randn(7, 5, 3, 3)
     actual = winograd.convolve(x.permute(0, 2, 3, 1), weight, padding, unit).permute(0, 3, 1, 2)
     assert_matches(actual, F.conv2d(x, weight, None, 1, padding), 1e-5)

@@ -12,6 +12,7 @@ from .convolution import pad_same, same_padding, span
 
 _LAST = torch.channels_last
 _WIDE = 256
+_WORTH_A_CALL = 5_000_000
 
 
 @functools.cache
@@ -27,8 +28,9 @@ def keep_freed_memory() -> None:
 def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
     """``layer(x)``."""
     if layer.kernel_size == layer.stride == (1, 1) and layer.padding == (0, 0) and layer.groups == 1:
-        return _pointwise(x, layer.weight, layer.bias)
-    if layer.out_channels >= _WIDE and layer.groups == 1 and _has_few_pixels(layer, x):
+        if not suits_onednn(x.numel() * layer.out_channels):
+            return _pointwise(x, layer.weight, layer.bias)
+    elif layer.out_channels >= _WIDE and layer.groups == 1 and _has_few_pixels(layer, x):
         return _by_patches(layer, x)
     return layer.forward(x.contiguous(memory_format=_LAST))
 
@@ -63,6 +65,25 @@ def row_shares(rows: int, outputs: int) -> int:
     """Into how many products to cut one. Each thread then keeps the pixels that are already in its cache."""
     threads = torch.get_num_threads()
     return threads if rows % threads == 0 and 8 * rows >= outputs * threads else 1
+
+
+@functools.cache
+def _mkl_is_narrow() -> bool:
+    """On AMD's processors MKL, which is behind torch's matrix products, stops at AVX2. oneDNN does not."""
+    cpu = torch.cpu.get_capabilities()
+    return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+
+
+def suits_onednn(products: int) -> bool:
+    """Whether a matrix product of this many multiplications is quicker as a convolution."""
+    return products > _WORTH_A_CALL and _mkl_is_narrow()
+
+
+def product_by_onednn(x: Tensor, matrices: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each of G blocks of the columns of (rows, G * C) times its own matrix of (G, C, O)."""
+    filters = matrices.mT.flatten(0, 1)[:, :, None, None].contiguous()
+    y = F.conv2d(x[None, None].permute(0, 3, 1, 2), filters, bias, groups=len(matrices))
+    return y.permute(0, 2, 3, 1)[0, 0]
 
 
 def _has_few_pixels(layer: nn.Conv2d, x: Tensor) -> bool:

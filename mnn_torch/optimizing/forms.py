@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.lean import row_shares
+from ..ops.lean import product_by_onednn, row_shares, suits_onednn
 from ..ops.tracing import stored
 from . import winograd
 
@@ -60,6 +60,8 @@ def convolution(
 def _suits_a_product(pixels: int, weight: Tensor) -> bool:
     """Whether the patches and the result stay in cache, so that the extra passes over them cost little."""
     outputs, channels, rows, columns = weight.shape
+    if suits_onednn(pixels * weight.numel()):
+        return False
     shared = row_shares(pixels, outputs) == torch.get_num_threads()
     if rows * columns > 1 and pixels * channels * rows * columns > _IN_CACHE:
         return False
@@ -84,7 +86,7 @@ def windows_of(pixels: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilati
     return y.permute(0, 1, 2, 4, 5, 3)
 
 
-def matrix_product(x: Tensor, matrix: Tensor) -> Any:
+def matrix_product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Any:
     """``x @ matrix`` by blocks of columns, which frozen weights are stored in.
 
     That is about as fast as MKL's own packing, with which Inductor would not cache the model.
@@ -92,14 +94,19 @@ def matrix_product(x: Tensor, matrix: Tensor) -> Any:
     if x.dtype != torch.float32:
         return NotImplemented
     depth, width = matrix.shape
+    if suits_onednn(len(x) * depth * width):
+        return product_by_onednn(x, matrix[None], bias)
     blocks = next((width // size for size in (96, 128, 64) if width % size == 0), 1) or 1
     columns = matrix.reshape(depth, blocks, width // blocks).transpose(0, 1).contiguous()
-    return torch.bmm(x.expand(blocks, -1, -1), columns).transpose(0, 1).flatten(1)
+    y = torch.bmm(x.expand(blocks, -1, -1), columns).transpose(0, 1).flatten(1)
+    return y if bias is None else y + bias
 
 
 def affine(bias: Tensor, x: Tensor, matrix: Tensor, **factors: float) -> Any:
-    y = NotImplemented if factors else matrix_product(x, matrix)
-    return y if y is NotImplemented else y + bias
+    if factors or x.dtype != torch.float32:
+        return NotImplemented
+    per_column = bias.shape == matrix.shape[1:]
+    return matrix_product(x, matrix, bias) if per_column else matrix_product(x, matrix) + bias
 
 
 def join(tensors: Sequence[Tensor], axis: int = 0) -> Any:

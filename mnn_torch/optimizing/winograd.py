@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.lean import product_by_onednn, suits_onednn
 from ..ops.tracing import stored
 
 _POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 5: (0, 1, -1, 1 / 2, -2, -1 / 2)}
@@ -39,8 +40,12 @@ def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], unit: int) -> Te
     x = stored(_mix(to_tiles, x.unfold(1, span, unit).movedim(-1, 2), 2))  # (N, rows, span, W, C)
     x = stored(_mix(to_tiles, x.unfold(3, span, unit).permute(0, 1, 3, 2, 5, 4), 4))
     rows, columns = x.shape[1:3]
-    y = torch.bmm(x.view(-1, span * span, channels).transpose(0, 1), filters)
-    y = y.view(span, span, batch, rows, columns, -1).permute(2, 3, 0, 4, 1, 5)
+    if suits_onednn(x.numel() * len(weight)):
+        y = product_by_onednn(x.view(batch * rows * columns, -1), filters)
+        y = y.view(batch, rows, columns, span, span, -1).transpose(2, 3)
+    else:
+        y = torch.bmm(x.view(-1, span * span, channels).transpose(0, 1), filters)
+        y = y.view(span, span, batch, rows, columns, -1).permute(2, 3, 0, 4, 1, 5)
     y = stored(_mix(from_tiles, y, 4))  # (N, rows, span, columns, unit, O)
     y = stored(_mix(from_tiles, y, 2))
     return y.view(batch, rows * unit, columns * unit, -1)[:, :height, :width]
