@@ -63,7 +63,7 @@ def medians(jobs, rounds):
     """The median figures of each job. The jobs take turns, so that they share any noise."""
 
     def once(job):
-        command = [sys.executable, __file__, "--child", json.dumps(job)]
+        command = [sys.executable, "-m", "benchmarks.load", "--child", json.dumps(job)]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
         return next(json.loads(line.removeprefix("figures")) for line in lines if line.startswith("figures"))
 
