@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .checks import check_choice, check_count
 from .layout import Layout, from_nchw, to_nchw
-from .tracing import channels_innermost, holds, is_eager, known
+from .tracing import channels_innermost, fusing, holds, is_eager, known
 
 Direction = Literal["space_to_batch", "batch_to_space"]
 Blocks = Sequence[int] | Tensor
@@ -74,10 +74,8 @@ def _to_space(x: Tensor, blocks: Sequence[int], cuts: Pairs, layout: Layout) -> 
     tiles = tiles.permute(
         *[axis for i in range(count) for axis in (count + i, i)], *range(2 * count, tiles.ndim)
     )
-    if (
-        is_eager(x) and x.is_cpu and blocks[-1] == 2
-    ):  # Two copies with long inner loops beat one with short ones.
-        tiles = torch.stack(tiles.unbind(2 * count - 1), 2 * count - 1)
+    if x.is_cpu and known(blocks[-1] == 2):
+        tiles = _interleaved(tiles, 2 * count - 1)
     full = [size * block for size, block in zip(sizes, blocks, strict=True)]
     y = tiles.contiguous().view(*leading, *full, *x.shape[first + count :])
     for axis, (before, after) in enumerate(cuts, first):
@@ -86,6 +84,18 @@ def _to_space(x: Tensor, blocks: Sequence[int], cuts: Pairs, layout: Layout) -> 
         if not known(before + after == 0):
             y = y.narrow(axis, before, y.shape[axis] - before - after)
     return y.contiguous()
+
+
+def _interleaved(pairs: Tensor, axis: int) -> Tensor:
+    """``pairs``, whose ``axis`` has length 2, in a form that is quicker to store than a plain copy."""
+    if fusing() and axis == pairs.ndim - 1:
+        return torch.where(torch.arange(2, device="cpu") == 0, pairs[..., :1], pairs[..., 1:])
+    if not is_eager(pairs):
+        return pairs
+    y = pairs.new_empty(pairs.shape)
+    for i, half in enumerate(pairs.unbind(axis)):  # Two copies with long inner loops.
+        y.select(axis, i).copy_(half)
+    return y
 
 
 def _arguments(block_shape: Any, margins: Any, name: str) -> tuple[tuple[int, ...], Pairs]:
