@@ -31,7 +31,7 @@ def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Output
         )
     if mode == "rewritten":
         return graph(*inputs)
-    if not tracing.is_static(counts[0]) and (torch.compiler.is_exporting() or tracing.keeps_loops()):
+    if not tracing.is_static(counts[0]) and (tracing.exporting() or tracing.keeps_loops()):
         return scan_samples(graph, inputs, enlarged)
     if mode == "vmap":
         try:
@@ -62,4 +62,4 @@ def _choose(plan: BatchPlan, inputs: Sequence[Tensor]) -> tuple[tuple[int, ...],
 
 def _may_be_several(count: int) -> bool:
     # An exported graph outlives the conditions that it was traced under, so a free size counts as several.
-    return not tracing.known(count == 1) if torch.compiler.is_exporting() else count != 1
+    return not tracing.known(count == 1) if tracing.exporting() else count != 1

@@ -56,7 +56,7 @@ class Model(Program):
     @property
     def graph(self) -> fx.Graph:
         """The layers and the calls between them. After editing it, call ``recompile()``."""
-        if not torch.compiler.is_exporting():
+        if not tracing.exporting():
             return self._graph
         # torch.export interprets a graph module's graph instead of calling it, which would pass over
         # the input checks and the handling of batches. So it gets a graph that calls the model.

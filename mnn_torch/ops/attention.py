@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .reduction import widen
 from .state import Stateful
-from .tracing import holds, known
+from .tracing import exporting, holds, known
 
 Norm = tuple[Tensor, Tensor | None, float, bool]
 """A normalisation of each head: gain, bias, epsilon, and whether it is RMS."""
@@ -67,7 +67,7 @@ def weigh_values(
         known(m == 1) or known(m == n)
         for m, n in zip(mask.shape[::-1], (key.shape[-2], *query.shape[-2::-1]), strict=False)
     )
-    if fits and _fuses(query) and not torch.compiler.is_exporting():
+    if fits and _fuses(query) and not exporting():
         mask = mask if mask is None else torch.atleast_2d(mask)
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     scores = query @ key.mT * scale

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .sizes import maximum
 from .tracing import known
 
 
@@ -26,6 +26,7 @@ def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
 def pad_same(x: Tensor, spans: Sequence[int], strides: Sequence[int], value: float = 0.0) -> Tensor:
     """Pad the last axes of ``x`` by :func:`same_padding`.
 
+    >>> import torch
     >>> pad_same(torch.ones(1, 4), [3], [2]).tolist()
     [[1.0, 1.0, 1.0, 1.0, 0.0]]
     """
@@ -43,6 +44,7 @@ def as_pixels(x: Tensor) -> Tensor:
 def quantize_input(x: Tensor, scale: float, low: int, high: int) -> Tensor:
     """``x * scale``, clamped and rounded half away from zero. Gradients pass straight through the rounding.
 
+    >>> import torch
     >>> quantize_input(torch.tensor([0.25, -0.75, 9.0]), 2.0, -8, 7).tolist()
     [1.0, -2.0, 7.0]
     """
@@ -67,7 +69,7 @@ def trailing_margin(size: int, span: int, stride: int, before: int, wanted: int)
 
 def extension(margin: int, stride: int) -> int:
     """How many zeros a deconvolution's input needs at one end for its result to cover a negative margin."""
-    return (torch.sym_max(-margin, 0) + stride - 1) // stride
+    return (maximum(-margin, 0) + stride - 1) // stride
 
 
 def trim(margin: int, stride: int) -> int:
@@ -77,4 +79,4 @@ def trim(margin: int, stride: int) -> int:
 
 def _half(n: int) -> int:
     """Half of ``n``, rounded toward zero without a branch that export would freeze."""
-    return torch.sym_max(n, 0) // 2 - torch.sym_max(-n, 0) // 2
+    return maximum(n, 0) // 2 - maximum(-n, 0) // 2

@@ -2,13 +2,12 @@
 
 from typing import Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .checks import check_choice, check_count
 from .layout import Layout, from_nchw, to_nchw
-from .tracing import channels_innermost, holds
+from .tracing import channels_innermost, exporting, holds
 
 DepthMode = Literal["DCR", "CRD"]
 
@@ -19,6 +18,7 @@ def depth_to_space(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layou
     MNN defaults to "DCR" (tile position varies slowest); ``pixel_shuffle`` is "CRD". MNN drops channels
     that fill no tile; here they are an error. See ``source/geometry/GeometryDepthToSpace.cpp``.
 
+    >>> import torch
     >>> depth_to_space(torch.arange(8).view(1, 8, 1, 1), 2)[0, 0].tolist()
     [[0, 2], [4, 6]]
     """
@@ -44,6 +44,7 @@ def depth_to_space(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layou
 def space_to_depth(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layout: Layout = "NCHW") -> Tensor:
     """The inverse of :func:`depth_to_space`: (N, C, H*b, W*b) to (N, C*b*b, H, W).
 
+    >>> import torch
     >>> space_to_depth(torch.arange(8).view(1, 2, 2, 2), 2).flatten().tolist()
     [0, 4, 1, 5, 2, 6, 3, 7]
     """
@@ -78,7 +79,7 @@ def _image(op: str, x: Tensor, block_size: int, mode: DepthMode, layout: Layout)
 
 def _exporting_floats(x: Tensor) -> bool:
     """Other runtimes have a native pixel shuffle for floats, and Core ML has no tensors of rank 6."""
-    return torch.compiler.is_exporting() and x.is_floating_point()
+    return exporting() and x.is_floating_point()
 
 
 def _transpose_channels(x: Tensor, rows: int, columns: int) -> Tensor:

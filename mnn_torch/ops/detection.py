@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .reduction import widen
+from .sizes import maximum
 from .suppression import picked, suppress, take
 
 
@@ -75,7 +76,7 @@ def detection_output(
     if images > 1:
         most = 0
         for rows in found:
-            most = torch.sym_max(most, rows.shape[0])
+            most = maximum(most, rows.shape[0])
         found = [F.pad(rows, (0, 0, 0, most - rows.shape[0]), value=-1) for rows in found]
     return torch.stack(found)[:, None].to(locations.dtype)
 

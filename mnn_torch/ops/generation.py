@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .reduction import widen
+from .sizes import maximum
 
 _MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 _BLOCK_BITS = 10
@@ -20,7 +21,7 @@ _BLOCK_BITS = 10
 def linear_space(start: Tensor, stop: Tensor, count: int) -> Tensor:
     """``count`` evenly spaced numbers, both ends included."""
     first, last = widen(start).reshape(()), widen(stop).reshape(())
-    steps, gaps = torch.arange(count, device=start.device), torch.sym_max(count - 1, 1)
+    steps, gaps = torch.arange(count, device=start.device), maximum(count - 1, 1)
     return torch.where(steps == gaps, last, first + steps * ((last - first) / gaps)).to(start.dtype)
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .reduction import widen
+from .sizes import maximum
 
 _SWEEPS = 5
 
@@ -42,7 +43,7 @@ def determinant_by_elimination(x: Tensor) -> Tensor:
 def svd(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """``w, u, vt`` with ``x == u * w @ vt``. There is a singular value per column, largest first."""
     rows, columns = x.shape
-    tall = F.pad(widen(x), (0, 0, 0, torch.sym_max(columns - rows, 0)))
+    tall = F.pad(widen(x), (0, 0, 0, maximum(columns - rows, 0)))
     u, w, vt = torch.linalg.svd(tall, full_matrices=False) if _has_lapack(x) else svd_by_rotations(tall)
     return w.to(x.dtype), u[:rows].to(x.dtype), vt.to(x.dtype)
 

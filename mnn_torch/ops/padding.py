@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .checks import check_choice
+from .sizes import maximum
 from .tracing import holds, known
 
 PadMode = Literal["constant", "reflect", "symmetric", "edge"]
@@ -67,6 +68,6 @@ def _sources(size: int, before: int, after: int, mode: PadMode, device: torch.de
     if mode == "edge":
         return positions.clamp(0, size - 1)
     repeats_edge = 1 if mode == "symmetric" else 0
-    period = torch.sym_max(2 * (size - 1 + repeats_edge), 1)
+    period = maximum(2 * (size - 1 + repeats_edge), 1)
     positions = positions % positions.new_full((), period)
     return torch.minimum(positions, period - repeats_edge - positions)

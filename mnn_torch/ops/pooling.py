@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .sizes import maximum
 from .tracing import holds, is_static
 
 Rounding = Literal["floor", "ceil", "same"]
@@ -35,7 +36,7 @@ class PoolAxis(NamedTuple):
     def margins(self, size: int) -> tuple[int, int]:
         """How far the windows reach before and after the input."""
         needed = (self.windows(size) - 1) * self.stride + self.kernel - size
-        before = torch.sym_max(needed, 0) // 2 if self.rounding == "same" else self.before
+        before = maximum(needed, 0) // 2 if self.rounding == "same" else self.before
         return before, needed - before
 
 

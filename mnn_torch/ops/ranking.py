@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .sizes import minimum
 from .tracing import exporting_onnx, holds
 
 
@@ -38,7 +39,7 @@ def caffe_arg_max(
         while axis > 1 and holds(x.shape[axis] == 1):
             axis -= 1
     x = x.movedim(axis, -1)
-    found = torch.sym_min(k, x.shape[-1])
+    found = minimum(k, x.shape[-1])
     best, positions = x.topk(found, -1, largest)
     parts = [positions.to(x.dtype), best] if values else [positions.to(x.dtype)]
     if threshold:

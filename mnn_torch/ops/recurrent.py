@@ -157,7 +157,7 @@ class Recurrence(nn.Module):
 
 def _fuses(cell: Cell, x: Tensor) -> bool:
     """The fused kernels have no rule for ``vmap``, and tracing them freezes the number of steps."""
-    exported = torch.compiler.is_exporting() and tracing.is_static(x.shape[0])
+    exported = tracing.exporting() and tracing.is_static(x.shape[0])
     return cell != "gru_reset_first" and (exported or tracing.is_eager(x)) and x.numel() > 0
 
 
@@ -171,7 +171,7 @@ def _fused(cell: Cell, x: Tensor, weights: list[Tensor], state: list[Tensor]) ->
         pieces = torch.cat([w.reshape(-1) for w in weights]).split([w.numel() for w in weights])
         weights = [piece.view(w.shape) for piece, w in zip(pieces, weights, strict=True)]
     first = [s.unsqueeze(0).contiguous() for s in state]
-    settings = True, 1, 0.0, torch.is_grad_enabled() and not torch.compiler.is_exporting(), False, False
+    settings = True, 1, 0.0, torch.is_grad_enabled() and not tracing.exporting(), False, False
     y: Tensor
     if cell == "lstm":
         y, *last = torch.lstm(x, first, weights, *settings)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_choice
+from .sizes import minimum
 from .tracing import exporting_onnx, holds
 
 Operation = Literal["sum", "asum", "sumsq", "mean", "maximum", "minimum", "prod", "any", "all"]
@@ -81,7 +82,7 @@ def cumulative_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool 
     if reverse:
         return cumulative_sum(x.flip(axis), axis, exclusive).flip(axis)
     if exclusive:
-        zero = torch.zeros_like(x.narrow(axis, 0, torch.sym_min(1, x.shape[axis])))
+        zero = torch.zeros_like(x.narrow(axis, 0, minimum(1, x.shape[axis])))
         x = torch.cat([zero, x], axis).narrow(axis, 0, x.shape[axis])
     return x.cumsum(axis, dtype=x.dtype)
 

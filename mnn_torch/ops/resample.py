@@ -12,7 +12,17 @@ from torch import Tensor
 from .layout import Layout, from_nchw, to_nchw
 from .sampling import Coordinates, Mode, Step, scaled_size, source_positions, taps
 from .sizes import fixed_float32
-from .tracing import channels_innermost, exporting_onnx, fusing, holds, is_eager, is_static, known, stored
+from .tracing import (
+    channels_innermost,
+    exporting,
+    exporting_onnx,
+    fusing,
+    holds,
+    is_eager,
+    is_static,
+    known,
+    stored,
+)
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
@@ -114,7 +124,7 @@ def _native(x: Tensor, sizes: Sequence[int], mode: Mode, coordinates: Coordinate
         return F.interpolate(x, list(sizes), mode="nearest") if exact else None
     if mode != "bilinear" or x.dtype == torch.float64:  # torch would compute float64 positions
         return None
-    if torch.compiler.is_exporting():
+    if exporting():
         if coordinates != "tf_half_pixel" and exporting_onnx():
             return _onnx_resize(x, sizes, coordinates)
     elif fusing():

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .sizes import fixed_float32
+from .sizes import fixed_float32, maximum
 from .tracing import exporting_onnx, is_static
 
 Mode = Literal["nearest", "nearest_round", "bilinear", "bicubic"]
@@ -84,7 +84,7 @@ def source_positions(n: int, m: int, scale: Step, coordinates: Coordinates, devi
 
 
 def _positive(size: int) -> int:
-    return size.clamp(min=1) if isinstance(size, Tensor) else torch.sym_max(size, 1)
+    return size.clamp(min=1) if isinstance(size, Tensor) else maximum(size, 1)
 
 
 def taps(u: Tensor, n: int, mode: Mode) -> tuple[list[Tensor], list[Tensor]]:

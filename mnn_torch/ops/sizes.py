@@ -76,11 +76,12 @@ def select(condition: Number, a: Number, b: Number) -> Number:
 
 
 def minimum(a: Number, b: Number) -> Number:
-    return torch.sym_min(a, b)
+    """``min`` that keeps symbols free. Dynamo does that itself, and in 2.11 refuses ``sym_min`` of ints."""
+    return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
 
 
 def maximum(a: Number, b: Number) -> Number:
-    return torch.sym_max(a, b)
+    return max(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_max(a, b)
 
 
 def to_tensor(like: Tensor, numbers: Sequence[Number], shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .reduction import widen
+from .sizes import maximum, minimum
 
 _BLOCK = 256
 
@@ -23,7 +24,7 @@ def suppress(
     if boxes.ndim != 2 or scores.ndim != 2 or boxes.shape[1] != 4 or boxes.shape[0] != scores.shape[1]:
         raise ValueError(f"expected 4 corners per score, got {list(boxes.shape)} and {list(scores.shape)}")
     boxes, scores = widen(boxes.detach()), widen(scores.detach())
-    limit = torch.sym_max(torch.sym_min(limit, scores.numel()), 0)
+    limit = maximum(minimum(limit, scores.numel()), 0)
     if torch.onnx.is_in_onnx_export():
         return _suppress_in_onnx(boxes, scores, limit, iou, min_score)
     run = _traceable if torch.compiler.is_compiling() else _unknown_picks if scores.is_meta else _suppress

@@ -49,9 +49,14 @@ def holds(condition: Any) -> bool:
     return _symbols().guard_or_false(condition) if _symbolic(condition) else bool(condition)
 
 
+def exporting() -> bool:
+    """Whether ``torch.export`` is tracing. In torch 2.11 Dynamo would say so under ``torch.compile`` too."""
+    return torch.compiler.is_exporting()
+
+
 def exporting_onnx() -> bool:
     """Whether ``torch.onnx.export`` is running ``torch.export``."""
-    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return exporting() and torch.onnx.is_in_onnx_export()
 
 
 def keeps_loops() -> bool:
@@ -70,7 +75,7 @@ def protect_operands() -> None:
     Inductor lets a backward pass overwrite "donated" inputs, which it knows by position, and applies the same
     positions to the inputs of a loop's body. Those may be weights.
     """
-    if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+    if torch.is_grad_enabled() and not exporting():
         from torch._dynamo import callback_handler
         from torch._functorch import config
 
@@ -84,13 +89,14 @@ def _restore(_: object) -> None:
 
 
 # What torch.compiler.assume_constant_result does, without a second's import of the compiler.
+exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 keeps_loops._dynamo_marked_constant = True  # type: ignore[attr-defined]
 protect_operands._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def fusing() -> bool:
     """Whether this call is traced for Inductor, which fuses what it can and may call operators of ours."""
-    return not torch.compiler.is_exporting() if torch.compiler.is_compiling() else _for_inductor.get()
+    return not exporting() if torch.compiler.is_compiling() else _for_inductor.get()
 
 
 @contextlib.contextmanager

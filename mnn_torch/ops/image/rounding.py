@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..tracing import exporting
+
 # The float32 below 0.5. Adding 0.5 itself would round that very number up to 1.
 ALMOST_HALF = 0.5 - 2**-25
 
@@ -46,7 +48,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return exporting() or torch.jit.is_tracing()
 
 
 def writes_onnx() -> bool:
