@@ -102,15 +102,12 @@ class While(nn.Module):
         def unpack(values: Sequence[Tensor]) -> list[Any]:
             return [x.item() if number else x for x, number in zip(values, numbers, strict=True)]
 
-        def advance(step: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, Any, Any]:
-            index = step.item()
-            torch._check(index >= 0)
-            go, carried, row = self._step(index, unpack(state), fixed)
-            return pack([go])[0] > 0, pack(carried), pack(row)
-
         def repeat(stacks: Sequence[Tensor]) -> tuple[Tensor, Any, Any]:
             def body(step: Tensor, go: Tensor, state: Any, stacks: Any) -> tuple[Any, ...]:
-                go, state, row = advance(step, state)
+                index = step.item()
+                torch._check(index >= 0)
+                more, values, results = self._step(index, unpack(state), fixed)
+                go, state, row = pack([more])[0] > 0, pack(values), pack(results)
                 stacks = [x.index_put((step[None],), y[None]) for x, y in zip(stacks, row, strict=False)]
                 return step + 1, go, state, tuple(stacks)
 
@@ -131,6 +128,7 @@ class While(nn.Module):
             torch._check(count >= 0)
         # A scan would stack the rows itself, but cannot read its step as a number when exported, or in 2.14.
         row = pack(self._step(0, carried, fixed)[2])
+        # The spare row is for the step that the backward pass of an empty loop takes.
         _, final, stacks = repeat([x.new_zeros((count + 1, *x.shape)) for x in row])
         return *unpack(final), *[x.narrow(0, 0, count) for x in stacks]
 

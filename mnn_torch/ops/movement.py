@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import sizes
-from .sizes import Number, maximum
+from .sizes import Number
 
 
 def reshape_keeping_zeros(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -124,7 +124,7 @@ def arange(like: Tensor, start: Number, limit: Number, delta: Number, floating: 
         count = sizes.ceil(sizes.float32(sizes.float32(limit - start) / delta))
     else:
         count = -sizes.floor_divide(start - limit, delta)
-    steps = torch.arange(maximum(count, 0), dtype=torch.int32, device=like.device)
+    steps = torch.arange(sizes.maximum(count, 0), dtype=torch.int32, device=like.device)
     if floating:
         return (steps.to(torch.promote_types(like.dtype, torch.float32)) * delta + start).to(like.dtype)
     return steps * delta + start
