@@ -9,7 +9,7 @@ from torch import nn
 
 import mnn_torch
 from benchmarks import networks
-from mnn_torch.metrics import relative_error
+from mnn_torch.checking.metrics import relative_error
 
 
 def written_in_torch():

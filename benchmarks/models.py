@@ -22,7 +22,7 @@ import torch
 import mnn_torch
 from benchmarks import contenders, gpu, pretrained
 from benchmarks.cache import CACHE
-from mnn_torch.metrics import relative_error
+from mnn_torch.checking.metrics import relative_error
 from mnn_torch.runtime import MNNProcess
 
 SMALL = (

@@ -6,32 +6,32 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import ops as ops
     from .comparing import compare as compare
+    from .editing.heads import replace_head as replace_head
     from .exporting import export_onnx as export_onnx
     from .format.errors import MNNError as MNNError
-    from .heads import replace_head as replace_head
-    from .importer.specs import TensorSpec as TensorSpec
-    from .inputs import InputError as InputError
-    from .loading import load as load
-    from .loading import supported_ops as supported_ops
-    from .model import Model as Model
+    from .graph.specs import TensorSpec as TensorSpec
+    from .model.inputs import InputError as InputError
+    from .model.loading import load as load
+    from .model.loading import supported_ops as supported_ops
+    from .model.module import Model as Model
     from .optimizing import optimize as optimize
+    from .reporting.summaries import summary as summary
     from .saving import save as save
-    from .summaries import summary as summary
 
 # Imported on first use, so that the command line and the format layer start without torch.
 _HOMES = {
-    "InputError": ".inputs",
+    "InputError": ".model.inputs",
     "MNNError": ".format.errors",
-    "Model": ".model",
-    "TensorSpec": ".importer.specs",
+    "Model": ".model.module",
+    "TensorSpec": ".graph.specs",
     "compare": ".comparing",
     "export_onnx": ".exporting",
-    "load": ".loading",
-    "replace_head": ".heads",
+    "load": ".model.loading",
+    "replace_head": ".editing.heads",
     "optimize": ".optimizing",
     "save": ".saving",
-    "summary": ".summaries",
-    "supported_ops": ".loading",
+    "summary": ".reporting.summaries",
+    "supported_ops": ".model.loading",
 }
 __all__ = ["ops", *_HOMES]
 

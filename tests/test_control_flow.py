@@ -5,7 +5,7 @@ import torch
 
 import mnn_torch
 from mnn_torch.format.schema import IfParam, OpType, StringVec, WhileParam
-from mnn_torch.importer.program import Program
+from mnn_torch.graph.program import Program
 from tests.cases import control
 from tests.checks import as_tuple, assert_matches
 from tests.graphs import Graph

@@ -23,7 +23,8 @@ from mnn_torch.format.schema import (
     Reshape,
 )
 from mnn_torch.format.schema import BinaryOpOperation as Binary
-from mnn_torch.importer import names, registry
+from mnn_torch.graph import names
+from mnn_torch.importer import registry
 from tests import oracle
 from tests.cases.case import floats
 from tests.checks import assert_matches

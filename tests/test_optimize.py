@@ -17,8 +17,8 @@ from torch._inductor import config
 
 import mnn_torch
 from mnn_torch import data, ops
+from mnn_torch.engines.eager import forms as lean
 from mnn_torch.format.schema import BinaryOp, BinaryOpOperation, OpType, Reshape
-from mnn_torch.ops import lean
 from mnn_torch.optimizing import forms, winograd
 from tests import oracle
 from tests.checks import assert_matches

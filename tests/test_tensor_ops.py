@@ -20,7 +20,8 @@ from mnn_torch.format.schema import (
     RandomUniform,
     ReductionParam,
 )
-from mnn_torch.ops import generation, ranking, sizes
+from mnn_torch.ops import generation, ranking
+from mnn_torch.support import sizes
 from tests import corpus
 from tests.cases.case import Case, const, floats, ints
 from tests.cases.indexing import rearrange_sizes

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ..extras import require
+from ..support.extras import require
 from .options import add_input_options, check_not_overwritten
 
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from ..comparing import compare
-    from ..loading import load
+    from ..model.loading import load
     from .input_files import read_inputs
 
     if args.plot:

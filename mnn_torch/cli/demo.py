@@ -22,7 +22,7 @@ def main(args: argparse.Namespace) -> None:
     import torch.nn.functional as F
     from PIL import Image
 
-    from ..loading import load
+    from ..model.loading import load
 
     model = load(UPSCALER)
     print(f"Imported {UPSCALER.name}: {sum(p.numel() for p in model.parameters()):,} parameters")

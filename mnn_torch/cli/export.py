@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     from ..exporting import export_onnx
-    from ..loading import load
+    from ..model.loading import load
     from .input_files import read_inputs
 
     check_not_overwritten(args.output, args.model, *args.inputs)

@@ -12,8 +12,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..importer.specs import TensorSpec
-from ..inputs import InputError, describe
+from ..graph.specs import TensorSpec
+from ..model.inputs import InputError, describe
 from ..ops import ImageProcess
 
 _MODES = {1: "RGB", 3: "RGB", 4: "RGBA"}

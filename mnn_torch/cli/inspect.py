@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from ..summaries import summary
+    from ..reporting.summaries import summary
 
     result = summary(args.model)
     print(json.dumps(result.to_dict(), indent=2) if args.json else result)

@@ -10,7 +10,7 @@ from .options import check_not_overwritten
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..model import Model
+    from ..model.module import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    from ..loading import load
+    from ..model.loading import load
     from ..saving import save
 
     check_not_overwritten(args.output, args.tensors)
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> None:
 
 def _fit_head(model: "Model", tensors: dict[str, "Tensor"]) -> None:
     """If the last layer's weight has another width, resize that layer and what follows it."""
-    from ..heads import last_layer, replace_head
+    from ..editing.heads import last_layer, replace_head
 
     key = f"{last_layer(model)}.weight"
     if key in tensors and tensors[key].ndim and len(tensors[key]) != len(model.get_parameter(key)):

@@ -23,7 +23,7 @@ def main(args: argparse.Namespace) -> None:
     import numpy as np
     import torch
 
-    from ..loading import load
+    from ..model.loading import load
     from .input_files import read_inputs
 
     check_not_overwritten(args.output, args.model, *args.inputs)

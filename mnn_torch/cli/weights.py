@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from safetensors.torch import save
 
-    from ..loading import load
+    from ..model.loading import load
     from ..saving.atomic import replacing
 
     check_not_overwritten(args.output, args.model)

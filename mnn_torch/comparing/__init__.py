@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..batches import samples_of
-from ..extras import require
 from ..format.errors import printable
 from ..format.files import Source as FileSource
-from ..inputs import InputError, describe, prepare
-from ..model import Model
+from ..model.batches import samples_of
+from ..model.inputs import InputError, describe, prepare
+from ..model.module import Model
 from ..runtime import MNNProcess
 from ..saving import unwrap
+from ..support.extras import require
 from .defects import known_defect
 from .distance import Distance
+from .recording import Tap
 from .result import Comparison, LayerResult, OutputResult
 from .sides import Measures, Sides
-from .trace import Tap
 
 __all__ = ["Comparison", "LayerResult", "OutputResult", "compare"]
 

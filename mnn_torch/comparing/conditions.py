@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..format.blobs import blob_array
-from .trace import Step
+from .recording import Step
 
 Test = Callable[[Any, Step], object]
 """Takes the op's parameter table and the step. One that reads a field which the op lacks does not apply."""

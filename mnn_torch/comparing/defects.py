@@ -24,7 +24,7 @@ from .conditions import (
     tagged,
     transposes_a_vector,
 )
-from .trace import Step
+from .recording import Step
 
 _DROPPED = """EltwiseInt8 TfQuantizedConv2D QuantizedDepthwiseConv2D QuantizedAdd QuantizedAvgPool
 QuantizedMaxPool QuantizedLogistic QuantizedSoftmax"""

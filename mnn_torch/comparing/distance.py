@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..metrics import relative_error
+from ..checking.metrics import relative_error
 
 
 class Distance(NamedTuple):

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ..format.schema import DataType, Input, Net, Op, OpType, QuantizedFloatParam
-from ..importer.program import Program
-from ..importer.values import Origin
-from ..model import Model
+from ..graph.origins import Origin
+from ..graph.program import Program
+from ..model.module import Model
 from ..runtime import MNNProcess, jobs
 from ..saving.atomic import write_model
 from ..saving.records import gathered

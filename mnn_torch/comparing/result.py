@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..extras import require
 from ..format.errors import printable
-from ..tables import Table
+from ..support.extras import require
+from ..support.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,20 +12,20 @@ from torch import Tensor
 from ..format import MNNError, open_model
 from ..format.errors import printable
 from ..format.files import Source as FileSource
-from ..format.ports import output_names
+from ..format.interface import output_names
 from ..format.schema import Net
+from ..graph.origins import Origin
 from ..importer.specs import input_specs
-from ..importer.values import Origin
-from ..loading import import_file
-from ..model import Model
+from ..model.loading import import_file
+from ..model.module import Model
+from ..model.provenance import Options
 from ..runtime import MNNProcess, MNNRuntimeError
 from ..saving.edits import check_edits
 from ..saving.records import updated_net
-from ..source import Options
 from .defects import known_defect
 from .distance import Distance, distance
+from .recording import Step, Trace
 from .reference import original_net, run_in_mnn
-from .trace import Step, Trace
 
 
 class Measures(NamedTuple):

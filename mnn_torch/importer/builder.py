@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..ops import sizes
 from ..ops.layout import Layout, convert_tensor
+from ..support import sizes
 from . import limits, probe
 from .probe import Probe, ProbeError
 from .values import Scalar, Stored, Sym, Value, operands, substitute

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 
 from ..format.errors import MNNError, printable
-from ..format.ports import input_ops, output_names
+from ..format.interface import input_ops, output_names
 from ..format.schema import Net
-from ..ops import sizes
+from ..graph.layers import Layer
+from ..graph.specs import Shape, TensorSpec
+from ..support import sizes
 from . import limits, probe
 from .batching import BatchPlan, plan_batches
 from .builder import Builder
-from .layers import Layer, describe
+from .layers import describe
 from .lowerings.tensor_arrays import as_tensor
 from .passes import FUSIONS, PASSES
-from .specs import Shape, TensorSpec, attempts, first_channels, input_specs
+from .specs import attempts, first_channels, input_specs
 from .values import Value
 from .walk import LoweringError, Walk, needed_ops, unsupported_ops
 from .widths import follow_widths

@@ -2,33 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ..format.schema import Convolution2D, Convolution3D, InnerProduct, Op, OpType, TfQuantizedConv2D
 from ..format.weights import storage, weight_count
-from .specs import TensorSpec
+from ..graph.layers import Layer
+from ..graph.specs import TensorSpec
 from .values import Value
 from .walk import Walk, layer_name
 
 _SCATTERING = (OpType.Deconvolution, OpType.DeconvolutionDepthwise, OpType.ConvTranspose3D)
-
-
-class Layer(NamedTuple):
-    """An op of the main graph."""
-
-    position: int
-    name: str
-    """As in the file."""
-    identifier: str
-    """Its name in the module and in ``state_dict`` keys."""
-    type: str
-    inputs: tuple[str, ...]
-    outputs: tuple[TensorSpec, ...]
-    """At the example inputs' sizes, with -1 for a size that depends on data. Empty if it was not imported."""
-    storage: str
-    flops: int
-    folded: bool
-    """Whether it is a constant or arithmetic on sizes, which costs nothing when the model runs."""
 
 
 def describe(walk: Walk, position: int) -> Layer:

@@ -1,4 +1,4 @@
-"""The description of a model's inputs and outputs, and the sizes to probe free dimensions at."""
+"""The inputs that a file declares, and the sizes to probe free dimensions at."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -7,12 +7,11 @@ from typing import NamedTuple, cast
 import torch
 
 from ..format.errors import MNNError, printable
-from ..format.ports import input_ops
+from ..format.interface import input_ops
 from ..format.schema import Convolution2D, DataFormat, DataType, Input, Net
+from ..graph.specs import Shape, TensorSpec
 from ..ops.layout import Layout
 from . import limits
-
-Shape = tuple[int, ...]
 
 _DTYPES = {
     **dict.fromkeys(
@@ -26,19 +25,6 @@ _DTYPES = {
 }
 _FREE_SIZES = (64, 224, 256, 320, 512, 32, 1)
 _MOST_SIGNALS = 4
-
-
-class TensorSpec(NamedTuple):
-    """An input or output, in the file's own axis order. A free dimension is -1."""
-
-    name: str
-    shape: Shape
-    dtype: torch.dtype
-    layout: Layout
-
-    @property
-    def channel_axis(self) -> int:
-        return len(self.shape) - 1 if self.layout == "NHWC" else 1
 
 
 def dtype_of(data_type: DataType) -> torch.dtype:

@@ -14,10 +14,10 @@ from torch import fx
 
 from ..format.errors import printable
 from ..format.schema import OpType, SubGraphProto
+from ..graph.program import Program
 from . import limits, passes, walk
 from .builder import Builder
 from .probe import ProbeError
-from .program import Program
 from .values import Sym, Value, substitute
 
 

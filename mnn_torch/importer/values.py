@@ -76,17 +76,6 @@ class Stored:
     values: np.ndarray
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where a parameter came from. It keeps the file's element order, so flattening undoes the import."""
-
-    graph: str
-    """The name of a subgraph, or "" for the main graph."""
-    op: int
-    field: str
-    """A dotted path from the op's parameter table, or "" when that table is itself a ``Blob``."""
-
-
 def operands(tree: Any) -> Iterator[Value | Sym]:
     """Every value and symbol in nested arguments."""
     if isinstance(tree, Value | Sym):

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..format.schema import Net, Op, SubGraphProto
-from ..ops import sizes
+from ..graph.names import Names
+from ..graph.origins import Origin
+from ..support import sizes
 from . import probe
-from .names import Names
-from .values import Origin, Stored, Sym, Value, substitute
+from .values import Stored, Sym, Value, substitute
 
 
 @dataclass

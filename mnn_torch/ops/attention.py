@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..support.tracing import exporting, holds, known
 from .reduction import widen
 from .state import Stateful
-from .tracing import exporting, holds, known
 
 Norm = tuple[Tensor, Tensor | None, float, bool]
 """A normalisation of each head: gain, bias, epsilon, and whether it is RMS."""

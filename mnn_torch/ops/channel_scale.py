@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from .checks import check_choice, check_count
+from ..support.checks import check_choice, check_count
+from ..support.tracing import is_eager
 from .layout import Layout
-from .tracing import is_eager
 
 
 def scale(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: Layout = "NCHW") -> Tensor:

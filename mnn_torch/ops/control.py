@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._higher_order_ops import scan, while_loop
 
-from . import tracing
+from ..support import tracing
 from .tensor_array import TensorArray
 
 _MAX_UNROLLED = 256

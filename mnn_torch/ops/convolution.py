@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from .sizes import maximum
-from .tracing import known
+from ..support.sizes import maximum
+from ..support.tracing import known
 
 
 def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:

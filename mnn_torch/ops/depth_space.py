@@ -5,9 +5,9 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import check_choice, check_count
+from ..support.checks import check_choice, check_count
+from ..support.tracing import channels_innermost, exporting, holds
 from .layout import Layout, from_nchw, to_nchw
-from .tracing import channels_innermost, exporting, holds
 
 DepthMode = Literal["DCR", "CRD"]
 

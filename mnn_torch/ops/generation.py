@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..support.sizes import maximum
 from .reduction import widen
-from .sizes import maximum
 
 _MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 _BLOCK_BITS = 10

@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .checks import check_choice
+from ..support.checks import check_choice
+from ..support.tracing import holds, known
 from .reduction import positive_axis
-from .tracing import holds, known
 
 Combine = Literal["replace", "sum", "subtract", "prod", "amax", "amin"]
 

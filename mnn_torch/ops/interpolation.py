@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checks import check_choice, check_count
+from ..support.checks import check_choice, check_count
+from ..support.tracing import holds
 from .layout import Layout, from_nchw, to_nchw
 from .resample import resample
 from .sampling import Coordinates, Mode, scaled_size
-from .tracing import holds
 
 Size = int | Sequence[int] | None
 Factor = float | Sequence[float] | None

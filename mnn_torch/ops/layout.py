@@ -5,7 +5,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import check_choice
+from ..support.checks import check_choice
 
 Layout = Literal["NCHW", "NHWC", "NC4HW4"]
 PackWidth = Literal[4, 8, 16]

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..support.tracing import is_static, known
 from .reduction import widen
 from .state import Stateful
-from .tracing import is_static, known
 
 _CHUNK = 64
 _LONGEST = 2**16

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..support.sizes import maximum
 from .reduction import widen
-from .sizes import maximum
 
 _SWEEPS = 5
 

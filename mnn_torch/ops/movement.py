@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import sizes
-from .sizes import Number
+from ..support import sizes
+from ..support.sizes import Number
 
 
 def reshape_keeping_zeros(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import check_choice
-from .sizes import maximum
-from .tracing import holds, known
+from ..support.checks import check_choice
+from ..support.sizes import maximum
+from ..support.tracing import holds, known
 
 PadMode = Literal["constant", "reflect", "symmetric", "edge"]
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .sizes import maximum
-from .tracing import holds, is_static
+from ..support.sizes import maximum
+from ..support.tracing import holds, is_static
 
 Rounding = Literal["floor", "ceil", "same"]
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .sizes import minimum
-from .tracing import exporting_onnx, holds
+from ..support.sizes import minimum
+from ..support.tracing import exporting_onnx, holds
 
 
 def arg_extreme(x: Tensor, axis: int, largest: bool = True) -> Tensor:

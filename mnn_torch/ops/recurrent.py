@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import tracing
+from ..support import tracing
 from .control import recur
 
 Cell = Literal["lstm", "gru", "gru_reset_first", "rnn"]

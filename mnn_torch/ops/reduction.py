@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .checks import check_choice
-from .sizes import minimum
-from .tracing import exporting_onnx, holds
+from ..support.checks import check_choice
+from ..support.sizes import minimum
+from ..support.tracing import exporting_onnx, holds
 
 Operation = Literal["sum", "asum", "sumsq", "mean", "maximum", "minimum", "prod", "any", "all"]
 

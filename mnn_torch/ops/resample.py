@@ -9,10 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import Layout, from_nchw, to_nchw
-from .sampling import Coordinates, Mode, Step, scaled_size, source_positions, taps
-from .sizes import fixed_float32
-from .tracing import (
+from ..support.sizes import fixed_float32
+from ..support.tracing import (
     channels_innermost,
     exporting,
     exporting_onnx,
@@ -23,6 +21,8 @@ from .tracing import (
     known,
     stored,
 )
+from .layout import Layout, from_nchw, to_nchw
+from .sampling import Coordinates, Mode, Step, scaled_size, source_positions, taps
 
 # Steps of a power of two make every position exact, however the formula for it is arranged.
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .sizes import fixed_float32, maximum
-from .tracing import exporting_onnx, is_static
+from ..support.sizes import fixed_float32, maximum
+from ..support.tracing import exporting_onnx, is_static
 
 Mode = Literal["nearest", "nearest_round", "bilinear", "bicubic"]
 Coordinates = Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel", "tf_half_pixel"]

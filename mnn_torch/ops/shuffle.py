@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .tracing import fusing, is_eager, known, stored
+from ..support.tracing import fusing, is_eager, known, stored
 
 
 def shuffle_channels(parts: Sequence[Tensor], split: Sequence[int], merged: Sequence[int]) -> Tensor:

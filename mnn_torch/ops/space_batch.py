@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import check_choice, check_count
+from ..support.checks import check_choice, check_count
+from ..support.tracing import channels_innermost, fusing, holds, is_eager, known
 from .layout import Layout, from_nchw, to_nchw
-from .tracing import channels_innermost, fusing, holds, is_eager, known
 
 Direction = Literal["space_to_batch", "batch_to_space"]
 Blocks = Sequence[int] | Tensor

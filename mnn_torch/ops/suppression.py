@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..support.sizes import maximum, minimum
 from .reduction import widen
-from .sizes import maximum, minimum
 
 _BLOCK = 256
 

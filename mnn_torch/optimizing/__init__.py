@@ -10,8 +10,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from ..inputs import prepare
-from ..model import Model
+from ..model.inputs import prepare
+from ..model.module import Model
 from . import cuda_graphs, inductor, int8
 from .capture import Engine, NotOptimized, accelerate
 

@@ -8,11 +8,11 @@ from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ..batches import samples_of
-from ..metrics import relative_error, rounds_activations
-from ..model import Model
-from ..ops import tracing
-from ..ops.samples import Outputs
+from ..checking.metrics import relative_error, rounds_activations
+from ..graph.samples import Outputs
+from ..model.batches import samples_of
+from ..model.module import Model
+from ..support import tracing
 
 Flat = Callable[..., Sequence[Tensor]]
 Say = Callable[[str], None]

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.lean import product_by_onednn, row_shares, suits_onednn
-from ..ops.tracing import stored
+from ..engines.eager.forms import product_by_onednn, row_shares, suits_onednn
+from ..support.tracing import stored
 from . import winograd
 
 Pair = Sequence[int]

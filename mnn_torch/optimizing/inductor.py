@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ..ops import tracing
+from ..support import tracing
 from .capture import Flat, NotOptimized, Say
 from .forms import FORMS, LARGEST_WINDOW
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.quantized.convolution import Int8Conv2d, Integers
-from ..ops.tracing import is_frozen, stored
+from ..support.tracing import is_frozen, stored
 from .forms import product, windows_of
 
 _FEWEST_TAPS = 24

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.lean import product_by_onednn, suits_onednn
-from ..ops.tracing import stored
+from ..engines.eager.forms import product_by_onednn, suits_onednn
+from ..support.tracing import stored
 
 _POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), 5: (0, 1, -1, 1 / 2, -2, -1 / 2)}
 """Where the polynomials are evaluated, by the side of a tile's result. The usual 1 and 2 lose more bits."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..format import read
-from ..format.ports import input_ops, output_names
+from ..format.interface import input_ops, output_names
 from ..format.schema import Input, Usage
 
 _WINOGRAD_HINT = 3

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..format import MNNError
 from ..format.errors import printable
-from ..model import Model
+from ..model.module import Model
 from .atomic import write_model
 from .edits import check_edits
 from .records import Storage, updated_net

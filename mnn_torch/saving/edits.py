@@ -7,9 +7,9 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..format.errors import MNNError
-from ..model import Model
+from ..model.module import Model
+from ..model.structure import Part, calls
 from ..ops import Scale
-from ..structure import Part, calls
 
 RESIZABLE = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 """Layers that may be replaced by one of another width."""

@@ -22,11 +22,11 @@ from ..format.weights import (
     weight_count,
 )
 from ..format.weights import storage as stored_as
-from ..importer.program import Program
+from ..graph.origins import Origin
+from ..graph.program import Program
 from ..importer.quantized.store import is_int8_layer, store_int8_layer
-from ..importer.values import Origin
-from ..model import Model
-from ..source import field_at, op_at
+from ..model.module import Model
+from ..model.provenance import field_at, op_at
 from .edits import RESIZABLE
 from .widths import widths, with_cast_scales, with_count, with_wider_reshapes, with_widths
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..tables import Table
+from ..support.tables import Table
 
 
 class SavedWeight(NamedTuple):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..checking.metrics import relative_error
 from ..format.errors import MNNError
 from ..format.files import ModelFile
 from ..format.schema import Net
 from ..format.weights import storage
-from ..loading import import_file
-from ..metrics import relative_error
-from ..model import Model
-from ..source import op_at
+from ..model.loading import import_file
+from ..model.module import Model
+from ..model.provenance import op_at
 from .edits import hooked_layers
 from .records import weights_of
 from .report import SavedWeight

@@ -23,7 +23,7 @@ from ..format.schema import (
     Usage,
 )
 from ..format.weights import make_blob
-from ..model import Model
+from ..model.module import Model
 from ..ops.quantized.rounding import Int8ToFloat
 
 Layer = nn.Conv2d | nn.ConvTranspose2d | nn.Linear

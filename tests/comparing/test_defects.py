@@ -8,7 +8,7 @@ import pytest
 import mnn_torch
 from mnn_torch import cli
 from mnn_torch.comparing.defects import DEFECTS, known_defect
-from mnn_torch.comparing.trace import Trace
+from mnn_torch.comparing.recording import Trace
 from mnn_torch.format import read, schema
 from mnn_torch.format.schema import OpType
 from tests.cases import (

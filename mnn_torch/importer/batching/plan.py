@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import fx
 
 from ...format.schema import Op
-from ..specs import Shape, TensorSpec
+from ...graph.specs import Shape, TensorSpec
 from .trace import Trace
 
 Mode = Literal["graph", "rewritten", "vmap", "loop", "undefined"]

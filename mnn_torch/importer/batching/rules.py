@@ -6,7 +6,8 @@ import torch
 from torch import fx, nn
 
 from ...format.schema import Axis, LayerNorm, Op
-from ...ops import elementwise, movement, sizes
+from ...ops import elementwise, movement
+from ...support import sizes
 
 RESHAPES = frozenset(
     {

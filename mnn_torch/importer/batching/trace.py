@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from ...format.schema import Op
-from ...ops import movement, samples, sizes
+from ...graph import samples
+from ...ops import movement
+from ...support import sizes
 from .. import probe
 from . import rules
 

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from ...format.schema import Extra, IfParam, OpType, SubGraphProto
+from ...graph.program import Program
 from ...ops.control import If
 from ...ops.experts import MixtureOfExperts
 from .. import probe, subgraphs
 from ..builder import Builder
-from ..program import Program
 from ..registry import lowers
 from ..values import Sym, Value
 from .tensor_arrays import Array

@@ -15,7 +15,7 @@ from ...format.schema import (
 )
 from ...format.weights import blob_array
 from ...ops import detection, suppression
-from ...ops.checks import check_count
+from ...support.checks import check_count
 from .. import probe
 from ..builder import Builder
 from ..registry import lowers

@@ -26,7 +26,7 @@ from ...format.schema import (
 from ...format.schema import BinaryOpOperation as Binary
 from ...format.schema import UnaryOpOperation as Unary
 from ...ops import elementwise as ops
-from ...ops import sizes
+from ...support import sizes
 from .. import probe
 from ..builder import Builder
 from ..registry import lowers

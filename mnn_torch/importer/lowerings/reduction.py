@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ...format.schema import ArgMax, Axis, CumSum, MomentsParam, OpType, ReductionParam, ReductionType, TopKV2
-from ...ops import movement, ranking, sizes
+from ...ops import movement, ranking
 from ...ops import reduction as ops
+from ...support import sizes
 from .. import probe
 from ..builder import Builder
 from ..registry import lowers

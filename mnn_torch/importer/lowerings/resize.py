@@ -6,9 +6,9 @@ from typing import Any
 from ... import ops
 from ...format.schema import CoordinateTransformationMode as Ctm
 from ...format.schema import Interp, OpType, Resize, Usage
-from ...ops import sizes
 from ...ops.resample import resample_any_axes, scaled_shape
 from ...ops.sampling import Coordinates, Mode
+from ...support import sizes
 from ..builder import Builder
 from ..registry import lowers
 from ..values import Sym, Value

@@ -6,8 +6,8 @@ import torch
 
 from ...format.schema import AttentionParam, LayerNorm, LinearAttentionParam, OpType, RoPEParam
 from ...ops import attention as ops
-from ...ops.checks import check_count
 from ...ops.linear_attention import GatedDeltaRule, ShortConv
+from ...support.checks import check_count
 from ..builder import Builder
 from ..registry import lowers
 from ..values import Stored, Value

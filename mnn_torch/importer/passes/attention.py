@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ...graph.nodes import is_only_use, replace
 from ...ops.attention import weigh_values
 from ...ops.matrix import matmul
-from .nodes import is_only_use, replace
 
 
 def fuse_attention(graph: fx.Graph, attributes: dict[str, Any]) -> None:

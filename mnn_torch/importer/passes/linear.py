@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from ...graph.nodes import is_size, layer_of, replace
 from ...ops import movement
 from ...ops.convolution import as_pixels
 from ...ops.elementwise import gelu
 from ...ops.layout import convert_tensor
-from .nodes import is_size, layer_of, replace
 
 _ACTIVATIONS = (torch.relu, F.hardtanh, F.leaky_relu, F.silu, F.hardswish, torch.sigmoid, torch.tanh, gelu)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from ...graph.nodes import layer_of, replace
 from ...ops.padding import pad
-from .nodes import layer_of, replace
 
 
 def merge_padding(graph: fx.Graph, attributes: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...graph.nodes import is_only_use
 from ...ops.shuffle import shuffle_channels
-from .nodes import is_only_use
 
 
 def fuse_shuffles(graph: fx.Graph, attributes: dict[str, Any]) -> None:

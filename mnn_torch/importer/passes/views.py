@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...graph.nodes import is_size, replace
 from ...ops.layout import convert_tensor
-from .nodes import is_size, replace
 
 
 def merge_permutes(graph: fx.Graph, attributes: dict[str, Any]) -> None:

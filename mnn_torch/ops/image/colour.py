@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..checks import check_choice
+from ...support.checks import check_choice
 from .rounding import round_down, straight_through
 
 SourceFormat = Literal["RGB", "BGR", "RGBA", "BGRA", "GRAY", "YUV_NV21", "YUV_NV12", "YUV_I420"]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..tracing import fusing
+from ...support.tracing import fusing
 from .matrices import FixedMatrix, Size, is_separable, matrix_tensor, project
 from .rounding import divide, is_exporting, is_tracked, straight_through, widen, without_nan
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import check_choice
+from ...support.checks import check_choice
 from .rounding import divide
 
 MatrixName = Literal["stretch", "identity", "letterbox", "center_crop"]

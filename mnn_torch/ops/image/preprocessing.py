@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from ..checks import check_choice
+from ...support.checks import check_choice
 from .matrices import Size
 from .process import ImageProcess
 from .settings import PerChannel, Settings, parse_size, per_channel

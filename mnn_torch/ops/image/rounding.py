@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..tracing import exporting
+from ...support.tracing import exporting
 
 # The float32 below 0.5. Adding 0.5 itself would round that very number up to 1.
 ALMOST_HALF = 0.5 - 2**-25

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..tracing import fusing
+from ...support.tracing import fusing
 from .errorless import two_product, two_sum
 from .grid import Grid
 from .rounding import is_tracked, round_half_up, straight_through, widen, without_nan, writes_onnx

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import check_choice
+from ...support.checks import check_choice
 from ..layout import Layout
 from . import colour
 from .matrices import FixedMatrix, Size

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..lean import keep_freed_memory
-from ..tracing import fusing, known
+from ...support.allocator import keep_freed_memory
+from ...support.tracing import fusing, known
 from .grid import cached_grid, is_real, lasting
 from .matrices import FixedMatrix, Size, is_separable
 from .rounding import ALMOST_HALF, round_half_up

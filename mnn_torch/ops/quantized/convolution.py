@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..sizes import fixed_float32
-from ..tracing import exporting_onnx
+from ...support.sizes import fixed_float32
+from ...support.tracing import exporting_onnx
 from .rounding import Float32Buffers, Grid, round_through_, scale_, shift_, to_steps
 
 Form = Literal["float_bias", "integer_bias", "tflite"]

@@ -7,8 +7,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..sizes import fixed_float32
-from ..tracing import is_eager, is_frozen
+from ...support.sizes import fixed_float32
+from ...support.tracing import is_eager, is_frozen
 
 Rounding = Literal["away", "even", "trunc", "floor"]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from .importer.specs import TensorSpec
+from ..graph.specs import TensorSpec
 
 Dims = tuple[int | str, ...]
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .importer.batching import BatchPlan
+from ..graph.samples import Graph, Outputs, loop_samples, map_samples, scan_samples
+from ..importer.batching import BatchPlan
+from ..support import tracing
 from .inputs import InputError
-from .ops import tracing
-from .ops.samples import Graph, Outputs, loop_samples, map_samples, scan_samples
 
 _AS_IT_STANDS = 'load the model with batching="graph" to run the graph as it stands'
 

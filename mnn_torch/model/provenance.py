@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .format import read, write
-from .format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op, Table
-from .importer.values import Origin
+from ..format import read, write
+from ..format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op, Table
+from ..graph.origins import Origin
 
 
 class Options(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .format.errors import MNNError, printable
-from .importer.specs import TensorSpec
-from .ops.tracing import known
+from ..format.errors import MNNError, printable
+from ..graph.specs import TensorSpec
+from ..support.tracing import known
 
 _IMAGE_CHANNELS = (1, 3, 4)
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, fx, nn
 
-from .ops import quantized
+from ..ops import quantized
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

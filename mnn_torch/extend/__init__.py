@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from .format.schema import Attribute, Extra, Plugin
-from .format.weights import blob_array
-from .importer.builder import Builder
-from .importer.registry import lowers
-from .importer.values import Value
+from ..format.schema import Attribute, Extra, Plugin
+from ..format.weights import blob_array
+from ..importer.builder import Builder
+from ..importer.registry import lowers
+from ..importer.values import Value
 
 __all__ = ["Builder", "Value", "attributes", "lowers"]
 

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..engines.eager.shortcut import Shortcut
+from ..format.errors import printable
+from ..graph.names import Names
+from ..graph.program import Program
+from ..graph.samples import Outputs
+from ..graph.specs import TensorSpec
+from ..importer.convert import Imported
+from ..ops import state
+from ..support import tracing
 from .batches import run_batch
-from .format.errors import printable
-from .importer.convert import Imported
-from .importer.names import Names
-from .importer.program import Program
-from .importer.specs import TensorSpec
 from .inputs import InputError, describe, explain, prepare
-from .ops import state, tracing
-from .ops.samples import Outputs
 from .parallel import reaching_all_parameters
-from .shortcuts import Shortcut
-from .source import Source
+from .provenance import Source
 from .structure import structure
 
 

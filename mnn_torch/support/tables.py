@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from .format.errors import printable
+from ..format.errors import printable
 
 _CELL_LENGTH = 64
 

@@ -8,21 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .convolution import pad_same, same_padding, span
+from ...ops.convolution import pad_same, same_padding, span
 
 _LAST = torch.channels_last
 _WIDE = 256
 _WORTH_A_CALL = 5_000_000
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Spare each call the page faults of getting its buffers from the system again.
-
-    glibc hands free memory back once there is twice as much as the largest block that it has seen freed, up
-    to 32 MB. This block is never touched, so it takes no memory.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import Tensor, fx, nn
 
 from ..format.errors import MNNError
-from .values import Origin
+from .origins import Origin
 
 _PICKLE_VERSION = 1
 

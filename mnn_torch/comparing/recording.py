@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, fx
 
 from ..format.schema import Net, Op, OpType
+from ..graph.program import Program
+from ..graph.specs import TensorSpec
 from ..importer.convert import start_walk
 from ..importer.lowerings.tensor_arrays import Array
-from ..importer.program import Program
 from ..importer.quantized import codes
 from ..importer.quantized.plan import MOVES
-from ..importer.specs import TensorSpec
 from ..importer.values import Value
 from ..importer.walk import Walk, layer_name
-from ..model import Model
+from ..model.module import Model
 from .distance import Distance, distance
 
 _STORED = (OpType.Const, OpType.TrainableParam)

@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from .format import MNNError, open_model
-from .format.files import ModelFile, Source
-from .format.ports import output_names
-from .format.schema import Convolution2D, Op, OpType
-from .format.weights import weight_count
-from .importer.convert import start_walk
-from .importer.layers import Layer, describe
-from .importer.specs import TensorSpec, attempts, input_specs
-from .importer.walk import unsupported_ops
-from .loading import import_file
-from .model import Model
-from .source import Options
-from .tables import Table
+from ..format import MNNError, open_model
+from ..format.files import ModelFile, Source
+from ..format.interface import output_names
+from ..format.schema import Convolution2D, Op, OpType
+from ..format.weights import weight_count
+from ..graph.layers import Layer
+from ..graph.specs import TensorSpec
+from ..importer.convert import start_walk
+from ..importer.layers import describe
+from ..importer.specs import attempts, input_specs
+from ..importer.walk import unsupported_ops
+from ..model.loading import import_file
+from ..model.module import Model
+from ..model.provenance import Options
+from ..support.tables import Table
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,15 +8,15 @@ from typing import BinaryIO, Literal
 
 import torch
 
-from .format import MNNError, open_model
-from .format.files import ModelFile
-from .format.schema import OpType
-from .importer.convert import convert
-from .importer.program import Program
-from .importer.registry import LOWERINGS
-from .model import Model
-from .ops.checks import check_choice
-from .source import Options, Source
+from ..format import MNNError, open_model
+from ..format.files import ModelFile
+from ..format.schema import OpType
+from ..graph.program import Program
+from ..importer.convert import convert
+from ..importer.registry import LOWERINGS
+from ..support.checks import check_choice
+from .module import Model
+from .provenance import Options, Source
 
 MissingWeights = Literal["error", "random"]
 Batching = Literal["samples", "graph"]

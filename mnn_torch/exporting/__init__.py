@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .extras import require
-from .format.errors import MNNError, printable
-from .importer.batching import sample_inputs
-from .inputs import prepare
-from .metrics import relative_error, rounds_activations
-from .model import Model
-from .onnx_names import Dims, name_ports
+from ..checking.metrics import relative_error, rounds_activations
+from ..format.errors import MNNError, printable
+from ..importer.batching import sample_inputs
+from ..model.inputs import prepare
+from ..model.module import Model
+from ..support.extras import require
+from .names import Dims, name_ports
 
 Inputs = tuple[Tensor, ...]
 Axis = tuple[int, int]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from .ops import tracing
-from .ops.samples import Outputs
+from ..graph.samples import Outputs
+from ..support import tracing
 
 
 class _Tie(torch.autograd.Function):

@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from .importer.passes.nodes import replace
-from .ops import lean
-from .ops.convolution import pad_same
-from .ops.padding import pad
+from ...graph.nodes import replace
+from ...ops.convolution import pad_same
+from ...ops.padding import pad
+from ...support.allocator import keep_freed_memory
+from . import forms
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _hooks_of = operator.itemgetter(*_HOOKS)
@@ -30,7 +31,7 @@ _IN_PLACE: dict[Any, Callable[..., Any]] = {
 }
 # These give a tensor of their own, and their gradients do not read it.
 _FRESH = (
-    *(lean.convolve, lean.convolve_same, lean.add_, lean.add_to_first_channels_),
+    *(forms.convolve, forms.convolve_same, forms.add_, forms.add_to_first_channels_),
     *(torch.add, torch.sub, torch.mul, torch.cat),
 )
 _FRESH_LAYERS = (nn.Linear, nn.ConvTranspose2d, nn.Conv3d)
@@ -48,7 +49,7 @@ class Shortcut:
             isinstance(module, fx.GraphModule) or kind.__module__.startswith(("torch.nn.", "mnn_torch."))
             for module, kind in zip(modules, self._types, strict=True)
         )
-        lean.keep_freed_memory()
+        keep_freed_memory()
         code = _shortened(model).python_code("self")
         scope = dict(code.globals)
         exec(code.src, scope)
@@ -103,17 +104,17 @@ def _shorten_convolution(node: Any) -> None:
     with node.graph.inserting_before(node):
         layer, (x,) = node.graph.create_node("get_attr", node.target), node.args
         if x.target is pad_same and len(x.users) == 1 and x.args[3:] in ((), (0,)):
-            replace(node, node.graph.call_function(lean.convolve_same, (layer, *x.args[:3])))
+            replace(node, node.graph.call_function(forms.convolve_same, (layer, *x.args[:3])))
             node.graph.erase_node(x)
         else:
-            replace(node, node.graph.call_function(lean.convolve, (layer, x)))
+            replace(node, node.graph.call_function(forms.convolve, (layer, x)))
 
 
 def _shorten_sum(node: Any, spare: Any, other: Any) -> None:
-    node.target, node.args = lean.add_, (spare, other)
+    node.target, node.args = forms.add_, (spare, other)
     if other.target is pad and len(other.users) == 1 and other.args[2:] == ("constant", 0):
         source, pads = other.args[:2]
         channels_only = len(pads) == 8 and not any(pads[:3] + pads[4:])
         if channels_only and isinstance(pads[3], int) and pads[3] > 0:
-            node.target, node.args = lean.add_to_first_channels_, (spare, source, pads[3])
+            node.target, node.args = forms.add_to_first_channels_, (spare, source, pads[3])
             node.graph.erase_node(other)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._higher_order_ops import scan
 from torch.utils._pytree import tree_map
 
-from . import tracing
+from ..support import tracing
 
 Outputs = Tensor | tuple[Tensor, ...]
 Graph = Callable[..., Outputs]

@@ -1,0 +1,1 @@
+"""What every check of one result against another shares."""

@@ -1,0 +1,1 @@
+"""Changing an imported model's layers."""

@@ -1,0 +1,1 @@
+"""The shortcut that plain calls on the CPU take."""

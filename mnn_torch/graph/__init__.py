@@ -1,0 +1,1 @@
+"""The imported graph, and what is known about its nodes."""

@@ -1,0 +1,1 @@
+"""The module that `load` returns: its input checks, batches, provenance and migrations."""

@@ -1,0 +1,1 @@
+"""Describing models to their users."""
