@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import torch
 
 from mnn_torch import ops
-from mnn_torch.ops.sampling import source_positions
+from mnn_torch.ops.resizing.coordinates import source_positions
 
 INPUTS, OUTPUTS = 4, 8
 COORDINATES = ["asymmetric", "align_corners", "half_pixel", "tf_half_pixel"]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mnn_torch.format.schema import OpType
+from tests.cases.attention import KINDS, NO_CACHE, attention, future, mixer, qkv, shared_cache, textbook
 from tests.cases.case import Case, given
-from tests.cases.transformer import KINDS, NO_CACHE, attention, future, mixer, qkv, shared_cache, textbook
 from tests.checks import as_tuple, assert_matches
 
 STEPS = [slice(*pair) for pair in itertools.pairwise((0, 4, 5, 6, 9))]

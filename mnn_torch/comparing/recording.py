@@ -11,7 +11,7 @@ from ..format.schema import Net, Op, OpType
 from ..graph.program import Program
 from ..graph.specs import TensorSpec
 from ..importer.convert import start_walk
-from ..importer.lowerings.tensor_arrays import Array
+from ..importer.lowerings.tensor_array import Array
 from ..importer.quantized import codes
 from ..importer.quantized.plan import MOVES
 from ..importer.values import Value

@@ -18,7 +18,7 @@ from . import limits, probe
 from .batching import BatchPlan, plan_batches
 from .builder import Builder
 from .layers import describe
-from .lowerings.tensor_arrays import as_tensor
+from .lowerings.tensor_array import as_tensor
 from .passes import FUSIONS, PASSES
 from .specs import attempts, first_channels, input_specs
 from .values import Value

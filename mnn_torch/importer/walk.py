@@ -7,7 +7,7 @@ from ..format.errors import MNNError, printable
 from ..format.schema import IfParam, Net, Op, OpType, WhileParam
 from . import static
 from .builder import Builder
-from .lowerings import tensor_arrays  # The package fills the registry.
+from .lowerings import tensor_array  # The package fills the registry.
 from .quantized.dispatch import Dispatch
 from .registry import kind_name, lowering_for
 from .values import Value
@@ -50,7 +50,7 @@ class Walk:
             if lowering is None:
                 raise ValueError("this op type is not supported")
             inputs = [self.value(tensor) for tensor in op.input_indexes]
-            inputs = static.conform_inputs(b, tensor_arrays.operands_for(b, inputs), self.described)
+            inputs = static.conform_inputs(b, tensor_array.operands_for(b, inputs), self.described)
             results = self.dispatch.lower(lowering, op, inputs)
             if len(results) < len(op.output_indexes):
                 raise ValueError(

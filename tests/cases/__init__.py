@@ -1,4 +1,4 @@
-"""The table of cases. Each module here but ``case`` lists the rows of one op family in ``CASES``."""
+"""The table of cases. Each module or package here but ``case`` lists one op family's rows in ``CASES``."""
 
 import importlib
 import os
@@ -8,10 +8,16 @@ import pytest
 
 
 def families():
-    """The rows by family name. ``CASES=conv,pool`` in the environment picks families."""
+    """The rows by family name. ``CASES=convolution,pooling`` in the environment picks families."""
     names = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "case"]
     picked = os.environ["CASES"].split(",") if os.environ.get("CASES") else names
-    return {name: importlib.import_module(f"{__name__}.{name}").CASES for name in picked}
+    return {name: _rows(f"{__name__}.{name}") for name in picked}
+
+
+def _rows(name):
+    module = importlib.import_module(name)
+    parts = pkgutil.iter_modules(getattr(module, "__path__", []), f"{name}.")
+    return [case for part in parts for case in _rows(part.name)] or module.CASES
 
 
 def each_case(applies=lambda case: True):

@@ -8,7 +8,7 @@ from mnn_torch.format.schema import (
     Proposal,
 )
 from mnn_torch.format.weights import make_blob
-from tests.cases.case import Case, const, floats, given
+from tests.cases.case import Case, floats
 
 C4 = "NC4HW4"
 VARIANCES = (0.1, 0.1, 0.2, 0.2)
@@ -139,26 +139,6 @@ POST_PROCESS = [
 ]
 
 
-def nms(label, *operands, parity_only=True, **options):
-    options |= {"parity_only": parity_only, "data_dependent": True, "no_gradient": True}
-    return Case(OpType.NonMaxSuppressionV2, None, operands, label=label, **options)
-
-
-SETTINGS = (const(20), const(0.3))
-SUPPRESSION = [
-    nms("", corners(30), shares(30), *SETTINGS, parity_only=False, resized=[corners(9), shares(9)]),
-    nms("limit-only", corners(30), shares(30), const(2)),
-    nms("no-limit", corners(700), floats(700), const(2**31 - 1), const(0.6)),
-    nms("zero-limit", corners(30), shares(30), const(0), const(0.3)),
-    nms("given-settings", corners(30), shares(30), given([9]), given([0.3]), given([0.5])),
-    nms("flipped-corners", floats(30, 4), shares(30), *SETTINGS),
-    nms("empty-boxes", np.round(corners(30) * 2), shares(30), *SETTINGS),
-    nms("equal-scores", corners(300), np.round(shares(300) * 3), const(300), const(0.5)),
-    nms("onnx", corners(2, 30), shares(2, 3, 30), *SETTINGS, const(0.5), parity_only=False),
-    nms("onnx-nothing", corners(2, 30), shares(2, 3, 30), *SETTINGS, const(2.0)),
-]
-
-
 def rpn_inputs(height, width, images=1):
     info = np.float32([[height * 8, width * 8, 1.5]] * images)[..., None, None]
     return [shares(images, 12, height, width), floats(images, 24, height, width) / 2, info]
@@ -185,4 +165,4 @@ PROPOSAL = [
     rpn("batch", rpn_inputs(3, 5, images=2), reference=rpn_by_image),
 ]
 
-CASES = [*PRIOR_BOX, *DETECTION_OUTPUT, *POST_PROCESS, *SUPPRESSION, *PROPOSAL]
+CASES = [*PRIOR_BOX, *DETECTION_OUTPUT, *POST_PROCESS, *PROPOSAL]

@@ -1,7 +1,7 @@
 from mnn_torch.format.schema import BinaryOpOperation as Binary
 from mnn_torch.format.schema import DataType, OpType, RandomUniform
 from tests.cases.case import Case, const, floats, variant
-from tests.cases.shapes import binary, shape_of
+from tests.cases.movement.shapes import binary, shape_of
 
 X, LARGER = floats(2, 3, 5), floats(3, 41, 67)
 OPS = OpType.RandomUniform, OpType.RandomNormal

@@ -11,20 +11,13 @@ from mnn_torch.comparing.defects import DEFECTS, known_defect
 from mnn_torch.comparing.recording import Trace
 from mnn_torch.format import read, schema
 from mnn_torch.format.schema import OpType
-from tests.cases import (
-    annotated,
-    convolution,
-    elementwise,
-    int8,
-    padding,
-    reduction,
-    slicing,
-    space,
-    transformer,
-)
+from tests.cases import attention, convolution, padding, reduction, space
+from tests.cases.elementwise import arithmetic
+from tests.cases.movement import slicing
+from tests.cases.quantized import annotated, int8
 from tests.graphs import Graph
 
-FAMILIES = annotated, convolution, elementwise, int8, padding, reduction, slicing, space, transformer
+FAMILIES = annotated, convolution, arithmetic, int8, padding, reduction, slicing, space, attention
 ROWS = {str(case): case for family in FAMILIES for case in family.CASES}
 CATALOGUE = Path(__file__).parents[2] / "ops"
 WRONG_IN_MNN = {
@@ -53,7 +46,7 @@ def test_handing_tensors_to_and_from_mnn_adds_no_error(row):
     assert mnn_torch.compare(ROWS[row].file, ROWS[row].inputs()).passed
 
 
-@pytest.mark.parametrize("family", [padding, space, transformer], ids=lambda family: family.__name__)
+@pytest.mark.parametrize("family", [padding, space, attention], ids=lambda family: family.__name__)
 def test_an_op_that_mnn_gets_right_has_no_defect(family):
     for case in (case for case in family.CASES if case.reference is None):
         model = case.model()

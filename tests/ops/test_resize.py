@@ -7,7 +7,7 @@ import mnn_torch
 from mnn_torch import ops
 from mnn_torch.format.schema import CoordinateTransformationMode as Ctm
 from mnn_torch.format.schema import Interp, OpType, Resize
-from mnn_torch.ops import sampling
+from mnn_torch.ops.resizing import coordinates as sampling
 from tests.cases.case import Case, const, floats, ints
 
 MODES = {"nearest": 1, "bilinear": 2, "bicubic": 3, "nearest_round": 4}

@@ -15,7 +15,7 @@ from mnn_torch.importer.quantized.store import is_int8_layer, store_int8_layer
 from mnn_torch.ops.quantized.convolution import Int8Conv2d
 from mnn_torch.ops.quantized.rounding import QuantizedConstant
 from tests import oracle
-from tests.cases import annotated, int8, uint8
+from tests.cases.quantized import annotated, int8, uint8
 from tests.checks import as_tuple, assert_matches
 from tests.quantized.records import cast, common, float_bias, integer_bias
 

@@ -1,9 +1,8 @@
-"""Detection heads and non-maximum suppression."""
+"""Detection heads."""
 
 import math
 
 import numpy as np
-import torch
 
 from ...format.schema import (
     DetectionOutput,
@@ -11,12 +10,10 @@ from ...format.schema import (
     OpType,
     PriorBox,
     Proposal,
-    Usage,
 )
 from ...format.weights import blob_array
-from ...ops import detection, suppression
+from ...ops import detection
 from ...support.checks import check_count
-from .. import probe
 from ..builder import Builder
 from ..registry import lowers
 from ..values import Scalar, Value
@@ -124,29 +121,6 @@ def detection_post_process(
         iou=p.iou_threshold,
         min_score=p.nms_score_threshold,
     )
-
-
-@lowers(OpType.NonMaxSuppressionV2)
-def non_max_suppression(
-    b: Builder,
-    p: object,
-    boxes: Value,
-    scores: Value,
-    limit: Value,
-    iou: Value | None = None,
-    min_score: Value | None = None,
-) -> Value:
-    if scores.rank not in (1, 3):
-        raise ValueError(f"expected scores of rank 1 or 3, got rank {scores.rank}")
-    settings = [
-        (b.numbers(x) or [default])[0] if x else default
-        for x, default in ((limit, 0), (iou, 0.0), (min_score, -math.inf))
-    ]
-    # A static model has fixed every shape, so there MNN pads.
-    if b.context.net.usage == Usage.INFERENCE_STATIC and scores.rank == 1:
-        return b.call(suppression.non_max_suppression, boxes, scores, *settings, pad=True)
-    like = probe.meta([1] if scores.rank == 1 else [1, 3], torch.int32)
-    return b.call_dynamic(suppression.non_max_suppression, boxes, scores, *settings, like=like)
 
 
 @lowers(OpType.Proposal)

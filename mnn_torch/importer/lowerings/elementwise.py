@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ...format.errors import printable
 from ...format.schema import (
@@ -18,6 +19,7 @@ from ...format.schema import (
     Eltwise,
     EltwiseType,
     OpType,
+    PRelu,
     Relu,
     Relu6,
     Selu,
@@ -31,7 +33,7 @@ from .. import probe
 from ..builder import Builder
 from ..registry import lowers
 from ..specs import dtype_of, input_specs
-from ..values import Value
+from ..values import Stored, Value
 
 # An operation on tensors and, where size arithmetic uses it, on Python numbers.
 Pair = tuple[Callable[..., Any], Callable[..., Any] | None]
@@ -251,3 +253,22 @@ def zeros_like(b: Builder, p: object, x: Value) -> Value:
     if x.is_static:
         return b.constant(torch.zeros_like(x.meta, device="cpu"), x.layout)
     return b.map(torch.zeros_like, x)
+
+
+@lowers(OpType.PReLU)
+def prelu(b: Builder, p: PRelu, x: Value) -> Value:
+    slope = p.slope if len(p.slope) else b.random_weights([max(p.slope_count, 1)], 0.1, 0.3)
+    count = len(slope)
+    if p.slope_count not in (0, count):
+        raise ValueError(f"it declares {p.slope_count} slopes, but holds {count}")
+
+    def shape(x: Tensor) -> Tensor:
+        if not x.is_floating_point() or (count > 1 and x.shape[1:2] != (count,)):
+            raise ValueError(f"its {count} slopes do not fit {x.dtype} {list(x.shape)}")
+        return probe.meta_like(x)
+
+    first = b.to_layout(x, "NCHW") if count > 1 else x
+    y = b.layer(
+        nn.PReLU(count, device="meta"), first, weights={"weight": Stored("slope", slope)}, probe=shape
+    )
+    return b.to_layout(y, x.layout)

@@ -1,19 +1,16 @@
-"""Ops that sample a feature map in boxes or at a grid of points."""
+"""Ops that sample a feature map in boxes."""
 
 from collections.abc import Callable
 from typing import Any
 
 from ...format.schema import (
-    BorderMode,
     CropAndResize,
     CropAndResizeMethod,
-    GridSample,
     OpType,
     PoolType,
     RoiParameters,
-    SampleMode,
 )
-from ...ops import regions, warp
+from ...ops import regions
 from ..builder import Builder
 from ..registry import lowers
 from ..values import Value
@@ -72,21 +69,3 @@ def crop_and_resize(
     b.freeze(boxes)
     options = {"nearest": p.method == CropAndResizeMethod.NEAREST, "fill": p.extrapolation_value}
     return b.call(regions.crop_and_resize, x, boxes, images, (height, width), rank=4, **options)
-
-
-@lowers(OpType.GridSample)
-def grid_sample(b: Builder, p: GridSample, x: Value, grid: Value, shape: Value | None = None) -> Value:
-    if p.backward != (shape is not None):
-        raise ValueError("its backward form, and only that, takes a shape as its third input")
-    function, extra = (warp.grid_sample_gradient, [b.ints(shape)]) if shape else (warp.grid_sample, [])
-    y = b.call(
-        function,
-        b.to_layout(x, "NCHW"),
-        grid,
-        *extra,
-        nearest=p.mode == SampleMode.NEAREST,
-        zeros=p.padding_mode == BorderMode.ZEROS,  # MNN reflects nothing: every other mode is the border.
-        align_corners=p.align_corners,
-        rank=x.rank,
-    )
-    return b.to_layout(y, x.layout)

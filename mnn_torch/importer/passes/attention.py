@@ -7,7 +7,7 @@ from torch import fx, nn
 
 from ...graph.nodes import is_only_use, replace
 from ...ops.attention import weigh_values
-from ...ops.matrix import matmul
+from ...ops.matrices import matmul
 
 
 def fuse_attention(graph: fx.Graph, attributes: dict[str, Any]) -> None:

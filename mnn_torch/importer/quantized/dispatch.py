@@ -16,7 +16,7 @@ from ...ops.quantized import kernels
 from ...ops.quantized.rounding import Grid, Rounding
 from .. import probe
 from ..builder import Builder
-from ..lowerings.resize import coordinates_of
+from ..lowerings.resizing import coordinates_of
 from ..registry import Lowering
 from ..values import Stored, Value
 from . import casts, codes, layers

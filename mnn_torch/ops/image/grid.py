@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ...support.tracing import fusing
-from .matrices import FixedMatrix, Size, is_separable, matrix_tensor, project
 from .rounding import divide, is_exporting, is_tracked, straight_through, widen, without_nan
+from .transforms import FixedMatrix, Size, is_separable, matrix_tensor, project
 
 RUN = 512
 # Each end of a run is cut at most once an axis; rounding at a corner can ask for one cut more.

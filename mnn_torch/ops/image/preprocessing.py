@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ...support.checks import check_choice
-from .matrices import Size
 from .process import ImageProcess
 from .settings import PerChannel, Settings, parse_size, per_channel
+from .transforms import Size
 
 Interpolation = Literal["bilinear", "nearest", "nearest-exact"]
 

@@ -9,9 +9,9 @@ from ..layout import Layout, from_nchw, to_nchw
 from . import colour, upright
 from .colour import DestFormat, SourceFormat
 from .grid import make_grid
-from .matrices import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
-from .sampling import sample
+from .pixels import sample
 from .settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
+from .transforms import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
 
 Images = Tensor | Sequence[Tensor]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...support.checks import check_choice
 from ..layout import Layout
 from . import colour
-from .matrices import FixedMatrix, Size
+from .transforms import FixedMatrix, Size
 
 Filter = Literal["bilinear", "nearest"]
 Wrap = Literal["clamp", "zero"]

@@ -15,10 +15,10 @@ from torch import Tensor
 from ...support.allocator import keep_freed_memory
 from ...support.tracing import fusing, known
 from .grid import cached_grid, is_real, lasting
-from .matrices import FixedMatrix, Size, is_separable
+from .pixels import blend, taps
 from .rounding import ALMOST_HALF, round_half_up
-from .sampling import blend, taps
 from .settings import Settings
+from .transforms import FixedMatrix, Size, is_separable
 
 # Values that one thread converts at a time: enough to hide the cost of a call, few enough for the cache.
 _BAND = 52_000

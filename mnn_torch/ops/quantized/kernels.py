@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..channel_scale import Scale, scale
 from ..pooling import PoolAxis
-from ..sampling import Coordinates, source_positions, taps
+from ..resizing.coordinates import Coordinates, source_positions, taps
 from .rounding import (
     Grid,
     quantize,

@@ -1,0 +1,1 @@
+"""Convolutions, and other ops on sliding patches."""

@@ -1,0 +1,1 @@
+"""Constants, and ops that only move elements."""

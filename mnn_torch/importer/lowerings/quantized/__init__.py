@@ -1,0 +1,1 @@
+"""The ops that take or give integers explicitly."""

@@ -1,0 +1,1 @@
+"""The strided copies and loops of static models."""

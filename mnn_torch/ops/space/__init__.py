@@ -1,0 +1,1 @@
+"""Operators that trade resolution for channels or for batch entries."""
