@@ -12,12 +12,12 @@ import torch
 
 import mnn_torch
 from mnn_torch import ops
-from tests import corpus
 from tests.cases import families
-from tests.checks import as_array, as_tuple
-from tests.image import samples
-from tests.image.test_parity import KINDS, trials
-from tests.test_corpus import READS_STALE_MEMORY, run
+from tests.importer.test_corpus import READS_STALE_MEMORY, run
+from tests.ops.image import samples
+from tests.ops.image.test_parity import KINDS, trials
+from tests.support import corpus
+from tests.support.checks import as_array, as_tuple
 
 CORE_OPS = "Scale Resize Interp DepthToSpace SpaceToDepth SpaceToBatchND BatchToSpaceND ConvertTensor"
 

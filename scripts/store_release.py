@@ -20,8 +20,8 @@ from torch import nn
 
 import mnn_torch
 from mnn_torch import importer, ops
-from tests import oracle
 from tests.cases import families
+from tests.support import oracle
 
 STORED = Path(__file__).parents[1] / "tests" / "stored"
 

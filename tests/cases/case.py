@@ -11,8 +11,8 @@ import torch
 import mnn_torch
 from mnn_torch.format import read
 from mnn_torch.format.schema import DataFormat, OpType
-from tests import oracle
-from tests.graphs import Graph, narrow
+from tests.support import oracle
+from tests.support.graphs import Graph, narrow
 
 UNTRACEABLE = {"onnx": "torch cannot trace a branch or a loop on the values of a tensor"}
 """The ``gaps`` of a row whose settings are data."""

@@ -15,7 +15,7 @@ from mnn_torch.format.schema import (
     WhileParam,
 )
 from tests.cases.case import Case, const, floats, given
-from tests.subgraphs import binary, size_of, subgraph, unary
+from tests.support.subgraphs import binary, size_of, subgraph, unary
 
 WEIGHT = floats(3, seed=7)
 

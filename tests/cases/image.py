@@ -3,9 +3,9 @@
 import numpy as np
 
 from mnn_torch.format.schema import DataType, FilterType, ImageFormatType, ImageProcessParam, OpType, WrapType
-from tests import oracle
 from tests.cases.case import Case, ints
-from tests.image import runtime
+from tests.ops.image import runtime
+from tests.support import oracle
 
 MEAN, NORMAL = (103.9, 116.8, 123.7, 5.0), (0.017, 0.02, 0.5, 2.0)
 IDENTITY = (1, 0, 0, 0, 1, 0, 0, 0, 1)

@@ -4,6 +4,7 @@ import numpy as np
 
 from mnn_torch.format.schema import ArgMax, OpType, TopKV2
 from tests.cases.case import Case, const, floats, ints, variant
+from tests.cases.reduction import LARGER, WHOLE, X
 
 
 def caffe_top(x, k, axis, largest=True):

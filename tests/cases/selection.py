@@ -4,6 +4,7 @@ import numpy as np
 
 from mnn_torch.format.schema import Extra, OneHotParam, OpType, ReverseSequenceParam
 from tests.cases.case import Case, const, ints, variant
+from tests.cases.indexing import LARGER, TOKENS, X
 
 REPEATS = np.array([2.5, -1, 7, -3, 2.5, 0, -1], np.float32)
 CASES = [

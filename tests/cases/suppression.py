@@ -4,6 +4,7 @@ import numpy as np
 
 from mnn_torch.format.schema import OpType
 from tests.cases.case import Case, const, floats, given
+from tests.cases.detection import corners, shares
 
 
 def nms(label, *operands, parity_only=True, **options):

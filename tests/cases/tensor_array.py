@@ -4,7 +4,7 @@ import numpy as np
 
 from mnn_torch.format.schema import DataFormat, OpType, StringVec, TensorArray, WhileParam
 from tests.cases.case import UNTRACEABLE, Case, const, floats, given
-from tests.subgraphs import binary, size_of, subgraph, unary
+from tests.support.subgraphs import binary, size_of, subgraph, unary
 
 
 def step(graph, kind, *inputs, **fields):

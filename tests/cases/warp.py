@@ -11,6 +11,7 @@ from mnn_torch.format.schema import (
     SampleMode,
 )
 from tests.cases.case import Case, Operand, const, floats, given
+from tests.cases.regions import C4, LARGER, X, channels_last, variation
 
 
 def grid(*shape):

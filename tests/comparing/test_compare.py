@@ -15,10 +15,10 @@ from mnn_torch import cli, data
 from mnn_torch.format import open_model, schema, write
 from mnn_torch.format.schema import OpType
 from mnn_torch.format.weights import conv_weight, encode_conv
-from tests import corpus
 from tests.cases.case import floats
-from tests.graphs import Graph
-from tests.test_corpus import READS_STALE_MEMORY
+from tests.importer.test_corpus import READS_STALE_MEMORY
+from tests.support import corpus
+from tests.support.graphs import Graph
 
 pytestmark = pytest.mark.usefixtures("one_mnn_process")
 
@@ -136,7 +136,7 @@ def test_layers_rank_by_how_coarsely_they_are_quantised():
 
 @pytest.mark.slow
 def test_a_float_model_against_its_int8_copy(tmp_path):
-    from tests.quantized import networks
+    from tests.importer.quantized import networks
 
     path = networks.quantize(networks.seeded(networks.Residual), tmp_path, 16, "KL")
     (x,) = networks.images(1, 16)[None]

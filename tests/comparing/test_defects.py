@@ -15,7 +15,7 @@ from tests.cases import attention, convolution, padding, reduction, space
 from tests.cases.elementwise import arithmetic
 from tests.cases.movement import slicing
 from tests.cases.quantized import annotated, int8
-from tests.graphs import Graph
+from tests.support.graphs import Graph
 
 FAMILIES = annotated, convolution, arithmetic, int8, padding, reduction, slicing, space, attention
 ROWS = {str(case): case for family in FAMILIES for case in family.CASES}

@@ -8,8 +8,8 @@ import pytest
 from mnn_torch.format import MNNError, write
 from mnn_torch.format import schema as s
 from mnn_torch.format.weights import blob_array, make_blob, reencode_blob, storage
-from tests import oracle
 from tests.format.models import constant_net, floats
+from tests.support import oracle
 
 C4 = s.DataFormat.NC4HW4
 

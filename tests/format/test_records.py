@@ -9,8 +9,8 @@ import pytest
 from mnn_torch.format import MNNError, open_model, read, write
 from mnn_torch.format import schema as s
 from mnn_torch.format.slots import PARAMETERS
-from tests import corpus, oracle
 from tests.format.models import chain, conv, conv_net, filled, floats
+from tests.support import corpus, oracle
 
 
 @pytest.mark.parametrize("table", PARAMETERS.values(), ids=lambda table: table.__name__)

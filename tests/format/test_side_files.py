@@ -9,8 +9,8 @@ import pytest
 from mnn_torch.format import MNNError, externalize, open_model, write
 from mnn_torch.format import schema as s
 from mnn_torch.format.weights import encode_conv, make_blob
-from tests import oracle
 from tests.format.models import chain, constant_net, conv, conv_net, encodings, floats
+from tests.support import oracle
 
 NET = conv_net(conv())
 NETS = {

@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 from mnn_torch.format import MNNError, bits, open_model, write
 from mnn_torch.format import schema as s
 from mnn_torch.format.weights import conv_codes, conv_weight, encode_conv, reencode_conv, storage
-from tests import corpus, oracle
 from tests.format.models import conv, conv_net, encodings, floats, pruned
+from tests.support import corpus, oracle
 
 ENCODINGS = encodings()
 each_encoding = pytest.mark.parametrize("name", ENCODINGS)

@@ -6,10 +6,10 @@ from torch import nn
 
 import mnn_torch
 from mnn_torch import ops
-from tests import oracle
-from tests.checks import assert_matches
-from tests.image.samples import image_in, pixels
-from tests.ops.test_tracing import Branches, random_scale
+from tests.ops.image.samples import image_in, pixels
+from tests.support import oracle
+from tests.support.checks import assert_matches
+from tests.support.test_tracing import Branches, random_scale
 
 pytestmark = pytest.mark.slow
 

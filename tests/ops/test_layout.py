@@ -4,9 +4,9 @@ import torch
 
 from mnn_torch import ops
 from mnn_torch.format.schema import DataFormat, OpType, TensorConvertInfo
-from tests import oracle
 from tests.cases.case import Case, floats
 from tests.ops.raw_buffers import read_packed, read_unpacked
+from tests.support import oracle
 
 
 @pytest.mark.parametrize("shape", [(3, 6), (2, 3, 5), (2, 6, 3, 5), (3, 8, 2, 3), (2, 9, 2, 3, 4)], ids=str)

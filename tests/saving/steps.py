@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from tests import oracle
-from tests.checks import as_tuple, assert_matches
+from tests.support import oracle
+from tests.support.checks import as_tuple, assert_matches
 
 X = torch.rand(1, 3, 8, 9, generator=torch.Generator().manual_seed(0))
 

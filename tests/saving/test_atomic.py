@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 import mnn_torch
-from tests import oracle
-from tests.checks import assert_matches
 from tests.saving.steps import X, tune
+from tests.support import oracle
+from tests.support.checks import assert_matches
 
 STEPS = [(os, "replace"), (os, "fsync"), (os, "truncate"), (shutil, "copyfileobj")]
 

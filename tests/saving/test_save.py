@@ -16,10 +16,10 @@ from mnn_torch import cli
 from mnn_torch.format import open_model
 from mnn_torch.format.weights import storage
 from mnn_torch.saving import atomic
-from tests import corpus, oracle
-from tests.checks import assert_matches
+from tests.importer.test_corpus import READS_STALE_MEMORY
 from tests.saving.steps import X, assert_mnn_agrees, head_of, layer_named, tune
-from tests.test_corpus import READS_STALE_MEMORY
+from tests.support import corpus, oracle
+from tests.support.checks import assert_matches
 
 STORAGES = [(), ("--fp16",), ("--weightQuantBits", "4"), ("--saveExternalData",)]
 each_storage = pytest.mark.parametrize("flags", STORAGES, ids=lambda flags: "".join(flags) or "float32")

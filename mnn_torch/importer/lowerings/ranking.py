@@ -10,6 +10,7 @@ from ..builder import Builder
 from ..registry import lowers
 from ..values import Value
 from .indexing import first_int
+from .reduction import probe_reduce
 
 _CAFFE_NO_AXIS = 10000
 
@@ -27,7 +28,7 @@ def arg_extreme(b: Builder, p: ArgMax, x: Value) -> Value:
 
 
 def _probe_arg_extreme(x: Tensor, axis: int, largest: bool) -> Tensor:
-    return probe.meta(_probe_reduce(x, "", [axis], False).shape, torch.int32)
+    return probe.meta(probe_reduce(x, "", [axis], False).shape, torch.int32)
 
 
 @lowers(OpType.TopKV2)

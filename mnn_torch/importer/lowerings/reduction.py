@@ -40,7 +40,7 @@ def reduction(b: Builder, p: ReductionParam, x: Value, given: Value | None = Non
     elif axes is None and x.scalars and _stays_in_numbers(p, x):
         return _reduce_sizes(b, p, x, range(x.rank))
     rank = None if axes is None else x.rank - (0 if p.keep_dims else len(axes))
-    return b.call(ops.reduce, x, p.operation.name.lower(), axes, p.keep_dims, probe=_probe_reduce, rank=rank)
+    return b.call(ops.reduce, x, p.operation.name.lower(), axes, p.keep_dims, probe=probe_reduce, rank=rank)
 
 
 def _stays_in_numbers(p: ReductionParam, x: Value) -> bool:
@@ -55,11 +55,11 @@ def _reduce_sizes(b: Builder, p: ReductionParam, x: Value, axes: Sequence[int]) 
     table = np.moveaxis(np.array(items, object).reshape(x.meta.shape), axes, range(len(axes)))
     columns = table.reshape(math.prod(table.shape[: len(axes)]), -1).T
     combine = functools.partial(b.scalar, _ON_SIZES[p.operation])
-    shape = _probe_reduce(x.meta, "", axes, p.keep_dims).shape
+    shape = probe_reduce(x.meta, "", axes, p.keep_dims).shape
     return b.from_ints([functools.reduce(combine, column) for column in columns], shape).tagged(x.layout)
 
 
-def _probe_reduce(x: Tensor, operation: str, axes: Sequence[int] | None, keep: bool) -> Tensor:
+def probe_reduce(x: Tensor, operation: str, axes: Sequence[int] | None, keep: bool) -> Tensor:
     dims = range(x.ndim) if axes is None else {ops.positive_axis(axis, x.ndim) for axis in axes}
     if axes is not None and len(dims) != len(axes):
         raise ValueError(f"axes {list(axes)} repeat")

@@ -14,7 +14,7 @@ from mnn_torch.format.schema import OpType, Pool, PoolType
 from mnn_torch.format.schema import UnaryOpOperation as Unary
 from mnn_torch.format.weights import conv_codes
 from tests.cases.case import Case, floats
-from tests.quantized.records import annotated, common, float_bias
+from tests.importer.quantized.records import annotated, common, float_bias
 
 X, Y, OTHER = floats(2, 5, 7, 6), floats(2, 5, 7, 6, seed=1), floats(3, 5, 9, 8)
 A, B, C = (0.0083, 5.0), (0.0171, -9.0), (0.0127, 3.0)

@@ -8,7 +8,7 @@ from mnn_torch.format import schema
 from mnn_torch.format.schema import OpType, PadMode, Pool, PoolPadType, PoolType
 from mnn_torch.format.weights import conv_weight
 from tests.cases.case import Case, const, floats, ints
-from tests.quantized.records import between_casts, cast, common, float_bias, integer_bias
+from tests.importer.quantized.records import between_casts, cast, common, float_bias, integer_bias
 
 IMAGE, OTHER = floats(2, 5, 7, 6, low=-1.5, high=1.5), floats(3, 5, 9, 8)
 SCALES = floats(5, low=50, high=120)

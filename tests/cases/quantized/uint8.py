@@ -15,8 +15,8 @@ from mnn_torch.format.schema import (
     QuantizeMode,
 )
 from tests.cases.case import Case, const, floats, ints
-from tests.quantized import tflite
-from tests.quantized.records import common
+from tests.importer.quantized import tflite
+from tests.importer.quantized.records import common
 
 X, Y, W, OUT = (0.02, 120), (0.03, 90), (0.004, 131), (0.04, 100)
 RELU6 = FusedActivation.kTfLiteActRelu6

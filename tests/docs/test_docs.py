@@ -1,0 +1,58 @@
+"""The manual and the catalogue: their samples run, their links lead somewhere and their table is fresh."""
+
+import re
+import shlex
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import mnn_torch
+from mnn_torch import cli, data
+from mnn_torch.importer import registry
+from scripts import support_table
+
+ROOT = Path(__file__).parents[2]
+PAGES = [
+    *ROOT.glob("*.md"),
+    *(page for name in ("docs", "ops", "tutorials") for page in (ROOT / name).glob("*.md")),
+]
+each_page = pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pytest.mark.slow
+@each_page
+def test_samples_run(page, tmp_path, monkeypatch):
+    """Python blocks and ``mnn-torch`` lines run in order, beside a ``model.mnn`` and a ``photo.jpg``."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(data.UPSCALER, "model.mnn")
+    shutil.copy(data.PHOTO, "photo.jpg")
+    mnn_torch.supported_ops()  # Fills the registry, which must happen before it is copied.
+    monkeypatch.setattr(registry, "LOWERINGS", dict(registry.LOWERINGS))
+    monkeypatch.setitem(sys.modules, "sample", module := types.ModuleType("sample"))
+    for language, code in re.findall(
+        r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
+    ):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), vars(module))
+            continue
+        for line in re.findall(r"^mnn-torch (.*)", code, re.MULTILINE):
+            assert cli.main(shlex.split(line, comments=True)) == 0, line
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_support_table_is_fresh():
+    written = (support_table.CATALOGUE / "README.md").read_text()
+    assert written == support_table.render(), "run python -m scripts.support_table"
+
+
+def test_every_op_has_a_page():
+    assert [op for op in sorted(mnn_torch.supported_ops()) if not support_table.pages_of(op)] == []

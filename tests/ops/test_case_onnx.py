@@ -1,0 +1,64 @@
+"""The rows of the case table in ONNX Runtime, a family to a file: each export has a high fixed cost."""
+
+import warnings
+from dataclasses import replace
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from tests.cases import each_case, families
+from tests.ops.test_case_devices import assert_same
+from tests.support.checks import as_tuple
+
+pytestmark = pytest.mark.slow
+
+
+class Together(nn.Module):
+    def __init__(self, cases):
+        super().__init__()
+        self.models = nn.ModuleList(case.model() for case in cases)
+
+    def forward(self, inputs):
+        return [as_tuple(model(*given)) for model, given in zip(self.models, inputs, strict=True)]
+
+
+@torch.no_grad()
+def check(cases):
+    module, inputs = Together(cases).eval(), [case.inputs() for case in cases]
+    free = [case.dynamic_shapes() or tuple({} for _ in case.arrays()) for case in cases]
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(module, (inputs,), dynamo=True, dynamic_shapes=(free,), verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for given in (inputs, [case.inputs(resized=bool(case.resized)) for case in cases]):
+        arrays = [x.numpy() for group in given for x in group]
+        feed = {port.name: x for port, x in zip(session.get_inputs(), arrays, strict=True)}
+        actual = iter(session.run(None, feed))
+        for case, expected in zip(cases, module(given), strict=True):
+            try:
+                assert_same(case, [next(actual) for _ in expected], expected, max(case.tolerance, 1e-5))
+            except AssertionError as error:
+                raise AssertionError(str(case)) from error
+
+
+def is_exported(case):
+    return not case.parity_only and "export" not in case.gaps and "onnx" not in case.gaps
+
+
+@pytest.mark.parametrize("family", families())
+def test_family(family):
+    check([case for case in families()[family] if is_exported(case) and not case.data_dependent])
+
+
+def test_data_dependent_rows():
+    rows = [case for cases in families().values() for case in cases if case.data_dependent]
+    if not (rows := [replace(case, resized=None) for case in rows if is_exported(case)]):
+        pytest.skip("the families picked have none")
+    check(rows)
+
+
+@each_case(lambda case: "onnx" in case.gaps and not case.parity_only)
+def test_onnx(case):
+    """Only the known gaps, which are tried alone."""
+    check([case])
