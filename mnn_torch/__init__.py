@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .model import migrations
+
 if TYPE_CHECKING:
     from . import ops as ops
     from .comparing import compare as compare
@@ -34,6 +36,8 @@ _HOMES = {
     "supported_ops": ".model.loading",
 }
 __all__ = ["ops", *_HOMES]
+
+migrations.install()
 
 
 def __getattr__(name: str) -> Any:

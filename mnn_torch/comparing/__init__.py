@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..format.errors import printable
-from ..format.files import Source as FileSource
+from ..format.files import Source
 from ..model.batches import samples_of
 from ..model.inputs import InputError, describe, prepare
 from ..model.module import Model
@@ -32,10 +32,10 @@ _INT8_COSINE = 0.99
 
 
 def compare(
-    model: nn.Module | FileSource,
+    model: nn.Module | Source,
     inputs: Array | Sequence[Array] | Mapping[str, Array] | None = None,
     *,
-    against: FileSource | None = None,
+    against: Source | None = None,
     tolerance: float | None = None,
 ) -> Comparison:
     """Run a model in torch and in the real MNN runtime, and compare them layer by layer.

@@ -31,7 +31,7 @@ QuantizedMaxPool QuantizedLogistic QuantizedSoftmax"""
 
 # The op types, the test, and what MNN does. The first row that applies counts.
 DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
-    "int8": [
+    "quantized": [
         ("Pooling PoolInt8", lambda p, s: s.int8 and p.type.name == "MAXPOOL",
          "int8 max pooling takes negative codes for the largest"),
         ("BinaryOp", binary("MINIMUM MAXIMUM", int8), "int8 MINIMUM and MAXIMUM ignore the output's scale"),
@@ -68,10 +68,10 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("SpaceToBatchND BatchToSpaceND", misplaces_blocks,
          "it misplaces blocks with these margins, this batch or this number of axes"),
     ],
-    "scale": [
+    "channel_scale": [
         ("Scale", tagged("NCHW", "NHWC"), "it assumes NC4HW4 storage"),
     ],
-    "resize": [
+    "resizing": [
         ("Resize", tagged("NHWC"), "on NHWC it scales the width and the channels"),
         ("Interp", lambda p, s: s.inputs[0].layout == "NHWC" and s.inputs[1].dtype.is_floating_point,
          "on NHWC it takes the scales from the wrong entries"),
@@ -113,7 +113,7 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("Padding", mirrors_too_far, "it cannot mirror further than the axis is long"),
         ("Padding", pads_many_axes, "it fills the outer axes wrongly when more than three are involved"),
     ],
-    "shapes": [
+    "movement": [
         ("StridedSlice", lambda p, s: p.ellipsis_mask and p.new_axis_mask,
          "it misplaces the axes with both an ellipsis and a new axis"),
         ("StridedSlice", steps_back, "it misreads most slices with a negative step"),
@@ -166,16 +166,16 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("RNNSequenceGRU", lambda p, s: p.is_bidirectional_rnn and p.keep_all_outputs,
          "it never writes the last state of the backward direction"),
     ],
-    "control-flow": [
+    "control": [
         ("TensorArrayRead", lambda p, s: given(s, 1)[0] < 0,
          "for a negative index it reads with the first element's shape"),
         ("TensorArrayConcat", lambda p, s: p.axis < 0, "it indexes shapes out of range for a negative axis"),
     ],
-    "static-models": [
+    "strided": [
         ("While", lambda p, s: any(len(set(c.indexes)) < len(c.indexes) for c in p.commands),
          "where a command names one tensor twice, it uses the last offset for both"),
     ],
-    "sampling": [
+    "regions": [
         ("ROIPooling GridSample", tagged("NHWC"), "on NHWC it takes the height for the channels"),
         ("ROIAlign", tagged("NHWC"), "it crashes on NHWC"),
         ("GridSample", lambda p, s: p.backward and len(shape(s)) == 5, "its backward form fails on a volume"),
@@ -186,7 +186,7 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("DetectionOutput DetectionPostProcess Proposal", batched, "it cannot take a batch"),
         ("DetectionPostProcess", always, "it leaves garbage in the rows that it does not fill"),
     ],
-    "transformer": [
+    "attention": [
         ("Attention", lambda p, s: p.kv_shared_layer_index >= 0, "it crashes on a shared cache"),
         ("Attention", batched, "it gives garbage on a batch"),
         ("Attention", lambda p, s: p.attn_scale, "it ignores attn_scale"),
@@ -197,7 +197,7 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("Attention", has_odd_mask, "it misreads a mask for each head, or over more keys than queries"),
         ("Attention", lambda p, s: len(s.inputs) == 5 and not shape(s, 3), "with sinks it does not mask"),
     ],
-    "image-process": [
+    "image": [
         ("ImageProcess", always,
          "the graph op ignores the transform, and mishandles batches and most layouts"),
     ],

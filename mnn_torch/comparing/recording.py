@@ -44,7 +44,7 @@ class Tap(NamedTuple):
     """The distance between its neighbouring values if it is quantised, else 0."""
 
 
-class Trace:
+class Recording:
     """The part of ``net`` that computes ``outputs``, imported with no rewrites at these inputs' shapes."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Trace:
 
 
 class _Run(fx.Interpreter):
-    def __init__(self, trace: Trace, expected: Mapping[str, Tensor], refeed: bool) -> None:
+    def __init__(self, trace: Recording, expected: Mapping[str, Tensor], refeed: bool) -> None:
         super().__init__(trace.program)
         self.extra_traceback = False
         self.trace, self.expected, self.refeed = trace, expected, refeed

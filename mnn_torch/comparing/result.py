@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..format.errors import printable
 from ..support.extras import require
-from ..support.tables import Table
+from ..support.tables import TextTable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -136,7 +136,7 @@ class Comparison:
             "The outputs diverge, though no layer does: look for a hook on the model or an edit to its graph"
         )
 
-    def _table(self) -> Table:
+    def _table(self) -> TextTable:
         rows = [
             (
                 x.name,
@@ -160,7 +160,7 @@ class Comparison:
             after.append(f"Cause: {first.cause}")
         before = [f"{self.model} in torch against {self.reference} in MNN, tolerance {self.tolerance:g}"]
         numeric = ("accumulated", "given MNN's inputs", "damage")
-        return Table(before, ("layer", "type", *numeric, ""), rows, after, numeric)
+        return TextTable(before, ("layer", "type", *numeric, ""), rows, after, numeric)
 
     def __bool__(self) -> bool:
         return self.passed

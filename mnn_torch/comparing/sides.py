@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..format import MNNError, open_model
 from ..format.errors import printable
-from ..format.files import Source as FileSource
+from ..format.files import Source
 from ..format.interface import output_names
 from ..format.schema import Net
 from ..graph.origins import Origin
@@ -24,7 +24,7 @@ from ..saving.edits import check_edits
 from ..saving.records import updated_net
 from .defects import known_defect
 from .distance import Distance, distance
-from .recording import Step, Trace
+from .recording import Recording, Step
 from .reference import original_net, run_in_mnn
 
 
@@ -39,7 +39,7 @@ class Measures(NamedTuple):
 class Sides:
     """A module for torch and a file for MNN."""
 
-    def __init__(self, model: Model | FileSource, against: FileSource | None) -> None:
+    def __init__(self, model: Model | Source, against: Source | None) -> None:
         self.notes: list[str] = []
         self.changed: dict[Origin, str] = {}
         """Weights that differ from the source's, when MNN has to run the module's own."""
@@ -83,11 +83,11 @@ class Sides:
 
     def trace(self, inputs: Sequence[Tensor]) -> None:
         """Import both sides for inputs of these shapes."""
-        self.ours = self.theirs = Trace(self.net, self.model.input_specs, inputs, list(self.outputs))
+        self.ours = self.theirs = Recording(self.net, self.model.input_specs, inputs, list(self.outputs))
         self.ours.adopt(self.model)
         if self.reference is not self.net:
             given = [inputs[i] for i in self.inputs]
-            self.theirs = Trace(
+            self.theirs = Recording(
                 self.reference, input_specs(self.reference), given, list(self.outputs.values())
             )
         # Integer codes on one side and real values on the other have no common unit.

@@ -27,7 +27,7 @@ from .values import Value
 Ints = tuple[int, ...]
 
 
-class Window(NamedTuple):
+class Geometry(NamedTuple):
     """A convolution's geometry, with an entry per spatial axis."""
 
     kernel: Ints
@@ -43,19 +43,19 @@ class Window(NamedTuple):
         return tuple(map(ops.span, self.kernel, self.dilation))
 
 
-def window_of(c: Convolution2DCommon | Convolution3DCommon) -> Window:
+def geometry_of(c: Convolution2DCommon | Convolution3DCommon) -> Geometry:
     """The checked geometry of a convolution or deconvolution."""
     if isinstance(c, Convolution2DCommon):
         if 0 < len(c.pads) < 4 and (c.pad_mode == PadMode.CAFFE or len(c.pads) < 2):
             raise ValueError(f"pads needs four amounts, got {len(c.pads)}")
         pads = (tuple(c.pads) * 2)[:4] or (c.pad_y, c.pad_x) * 2
         steps = (c.kernel_y, c.kernel_x), (c.stride_y, c.stride_x), (c.dilate_y, c.dilate_x)
-        window = Window(*steps, pads[:2], pads[2:], c.pad_mode)
+        window = Geometry(*steps, pads[:2], pads[2:], c.pad_mode)
     else:
         pads = (tuple(c.pads) * 2)[:6] or (0,) * 6
         mode = PadMode.SAME if c.pad_mode == PadMode.SAME else PadMode.CAFFE
         stride, dilation = tuple(c.strides) or (1, 1, 1), tuple(c.dilates) or (1, 1, 1)
-        window = Window(tuple(c.kernels), stride, dilation, pads[:3], pads[3:], mode)
+        window = Geometry(tuple(c.kernels), stride, dilation, pads[:3], pads[3:], mode)
         if any(len(field) != 3 for field in window[:5]) or len(c.pads) not in (0, 3, 6):
             raise ValueError("it needs a kernel size, stride, dilation and padding for each of three axes")
     check_positive(kernel=window.kernel, stride=window.stride, dilation=window.dilation)
@@ -68,7 +68,7 @@ def check_positive(**fields: Sequence[int]) -> None:
             raise ValueError(f"{name} must be positive, got {list(numbers)}")
 
 
-def pad_input(b: Builder, x: Value, window: Window, value: float | None = None) -> tuple[Value, Ints]:
+def pad_input(b: Builder, x: Value, window: Geometry, value: float | None = None) -> tuple[Value, Ints]:
     """Channels-first ``x`` with the padding that a torch layer cannot add, and the layer's own ``padding``.
 
     With a ``value``, all padding is added here and holds that value.
@@ -147,7 +147,7 @@ def counts_padding(p: Pool) -> bool:
     return p.count_type == AvgPoolCountType.INCLUDE_PADDING
 
 
-def probe_convolution(window: Window, padding: Ints, channels: int, outputs: int) -> probe.Probe:
+def probe_convolution(window: Geometry, padding: Ints, channels: int, outputs: int) -> probe.Probe:
     """The probe of a convolution from ``channels`` to ``outputs``: far quicker than torch's meta kernel."""
     axes = list(zip(window.spans, window.stride, padding, strict=True))
     return probe_layer(

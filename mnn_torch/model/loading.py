@@ -16,7 +16,7 @@ from ..importer.convert import convert
 from ..importer.registry import LOWERINGS
 from ..support.checks import check_choice
 from .module import Model
-from .provenance import Options, Source
+from .provenance import Options, Provenance
 
 MissingWeights = Literal["error", "random"]
 Batching = Literal["samples", "graph"]
@@ -85,7 +85,7 @@ def import_file(file: ModelFile, options: Options) -> Model:
             imported = convert(file.net, *options)
         except MNNError as error:
             raise MNNError(f"{file.name}: {error}") from error
-        return Model(imported, Source(file.name, file.net, file.external, options, file.path)).eval()
+        return Model(imported, Provenance(file.name, file.net, file.external, options, file.path)).eval()
 
 
 def supported_ops() -> frozenset[str]:

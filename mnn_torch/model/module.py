@@ -20,7 +20,7 @@ from ..support import tracing
 from .batches import run_batch
 from .inputs import InputError, describe, explain, prepare
 from .parallel import reaching_all_parameters
-from .provenance import Source
+from .provenance import Provenance
 from .structure import structure
 
 
@@ -38,7 +38,7 @@ class Model(Program):
     _anchor: Tensor
     _shortcut: Shortcut | None
 
-    def __init__(self, imported: Imported, source: Source) -> None:
+    def __init__(self, imported: Imported, source: Provenance) -> None:
         parts = imported.parts
         if len(imported.outputs) == 1:
             parts.graph.output_node().args = parts.graph.output_node().args[0]  # type: ignore[assignment]

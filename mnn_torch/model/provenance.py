@@ -24,7 +24,7 @@ class Options(NamedTuple):
     batches: bool = True
 
 
-class Source:
+class Provenance:
     """A file's records, which are not changed after loading, so copies of a model share them.
 
     Float32 weights that became parameters are left out: the parameters hold the same numbers.

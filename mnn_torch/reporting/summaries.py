@@ -21,7 +21,7 @@ from ..importer.walk import unsupported_ops
 from ..model.loading import import_file
 from ..model.module import Model
 from ..model.provenance import Options
-from ..support.tables import Table
+from ..support.tables import TextTable
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +62,7 @@ class Summary:
             "problem": self.problem,
         }
 
-    def _table(self) -> Table:
+    def _table(self) -> TextTable:
         rows = [
             (
                 layer.name,
@@ -85,7 +85,7 @@ class Summary:
         ]
         after += [f"cannot be imported: {self.problem}"] if self.problem else []
         columns = ("layer", "type", "output", "layout", "storage", "parameters", "FLOPs")
-        return Table([self.name, *ports], columns, rows, after, columns[-2:])
+        return TextTable([self.name, *ports], columns, rows, after, columns[-2:])
 
     def __repr__(self) -> str:
         return self._table().text()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..support.tables import Table
+from ..support.tables import TextTable
 
 
 class SavedWeight(NamedTuple):
@@ -32,4 +32,4 @@ class SaveReport:
             return f"{wrote}, with every weight exact"
         rows = [(x.name, x.storage, f"{x.error:.2e}") for x in self.rounded]
         after = f"Largest output error on the example inputs: {self.output_error:.2e}"
-        return Table([wrote], ("parameter", "storage", "error"), rows, [after], ["error"]).text()
+        return TextTable([wrote], ("parameter", "storage", "error"), rows, [after], ["error"]).text()

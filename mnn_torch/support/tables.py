@@ -16,7 +16,7 @@ _CELL_LENGTH = 64
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """Rows of text between lines of prose. The ``numeric`` columns are aligned right."""
 
     before: Sequence[str]

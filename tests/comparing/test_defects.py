@@ -8,7 +8,7 @@ import pytest
 import mnn_torch
 from mnn_torch import cli
 from mnn_torch.comparing.defects import DEFECTS, known_defect
-from mnn_torch.comparing.recording import Trace
+from mnn_torch.comparing.recording import Recording
 from mnn_torch.format import read, schema
 from mnn_torch.format.schema import OpType
 from tests.cases import attention, convolution, padding, reduction, space
@@ -51,7 +51,7 @@ def test_an_op_that_mnn_gets_right_has_no_defect(family):
     for case in (case for case in family.CASES if case.reference is None):
         model = case.model()
         outputs = [spec.name for spec in model.output_specs]
-        trace = Trace(read(case.file), model.input_specs, case.inputs(), outputs)
+        trace = Recording(read(case.file), model.input_specs, case.inputs(), outputs)
         assert not any(map(known_defect, trace.steps.values())), str(case)
 
 
@@ -70,4 +70,4 @@ def test_a_crash_is_reported_with_its_layer(tmp_path, capsys):
     y, _ = graph.op(OpType.Slice, schema.Slice(axis=1), y, name="halves", outputs=2)
     (tmp_path / "m.mnn").write_bytes(graph.file(graph.op(OpType.Sigmoid, None, y)))
     assert cli.main(["compare", str(tmp_path / "m.mnn")]) == 2
-    assert re.search(r"at Slice layer 'halves', MNN crashed.*ops/shapes.md", capsys.readouterr().err)
+    assert re.search(r"at Slice layer 'halves', MNN crashed.*ops/movement.md", capsys.readouterr().err)

@@ -7,7 +7,7 @@ import mnn_torch
 from mnn_torch import ops
 from mnn_torch.format.schema import CoordinateTransformationMode as Ctm
 from mnn_torch.format.schema import Interp, OpType, Resize
-from mnn_torch.ops.resizing import coordinates as sampling
+from mnn_torch.ops.resizing import coordinates
 from tests.cases.case import Case, const, floats, ints
 
 MODES = {"nearest": 1, "bilinear": 2, "bicubic": 3, "nearest_round": 4}
@@ -73,12 +73,12 @@ def test_resize_matches_mnn(seed):
 
 def test_symbolic_sizes_are_the_float32_product(monkeypatch):
     """An array of sizes stands in for a symbol, and so tries the expression on all of them."""
-    monkeypatch.setattr(sampling, "is_static", lambda size: False)
+    monkeypatch.setattr(coordinates, "is_static", lambda size: False)
     sizes = np.arange(1, 20_000)
     fractions = [a / b for b in (3, 7, 10, 100) for a in range(1, 4 * b, max(1, b // 15))]
     for scale in [*fractions, *np.random.default_rng(0).uniform(0.01, 4, 100), 0.001, 0.9999999]:
         expected = (sizes.astype(np.float32) * np.float32(scale)).astype(int)
-        np.testing.assert_array_equal(sampling.scaled_size(sizes, scale), expected, err_msg=str(scale))
+        np.testing.assert_array_equal(coordinates.scaled_size(sizes, scale), expected, err_msg=str(scale))
 
 
 def test_training_after_inference_and_forward_mode():

@@ -30,7 +30,7 @@ from ..values import Stored, Value
 from . import codes
 from .plan import check
 
-Table = Convolution2D | TfQuantizedConv2D
+Int8Convolution = Convolution2D | TfQuantizedConv2D
 
 _DEPTHWISE = (OpType.ConvolutionDepthwise, OpType.DepthwiseConvInt8, OpType.QuantizedDepthwiseConv2D)
 _ACTIVATIONS = {
@@ -55,7 +55,7 @@ def is_depthwise(op: Op) -> bool:
     return op.type in _DEPTHWISE
 
 
-def form_of(p: Table) -> Form:
+def form_of(p: Int8Convolution) -> Form:
     if isinstance(p, TfQuantizedConv2D):
         return "tflite"
     quan = p.quan_parameter
@@ -64,7 +64,7 @@ def form_of(p: Table) -> Form:
     return "float_bias" if scaled and (len(p.bias) or not old) else "integer_bias"
 
 
-def gives_floats(p: Table) -> bool:
+def gives_floats(p: Int8Convolution) -> bool:
     fixed = p.symmetric_quan if isinstance(p, Convolution2D) else None
     return fixed is not None and fixed.output_data_type == DataType.DT_FLOAT
 
@@ -82,7 +82,7 @@ def uint8_grid(
     return check(Grid(p.scale, p.zero_point, low, high))
 
 
-def own_grids(p: Table) -> tuple[Grid, Grid]:
+def own_grids(p: Int8Convolution) -> tuple[Grid, Grid]:
     """The grids of the input and the output that the record itself gives."""
     if isinstance(p, TfQuantizedConv2D):
         return uint8_grid(p.input_quantized_param), uint8_grid(p.output_quantized_param, p.activation_type)
@@ -94,7 +94,7 @@ def own_grids(p: Table) -> tuple[Grid, Grid]:
     return Grid(1.0, fixed.zero_point), check(target)
 
 
-def common_of(p: Table) -> Convolution2DCommon:
+def common_of(p: Int8Convolution) -> Convolution2DCommon:
     if p.common is None:
         raise ValueError("it has no table of sizes")
     c = p.common
@@ -102,7 +102,7 @@ def common_of(p: Table) -> Convolution2DCommon:
     return c
 
 
-def filters_of(p: Table) -> Filters:
+def filters_of(p: Int8Convolution) -> Filters:
     """Decode a layer. One in the "integer_bias" form has no real units: it maps codes to codes."""
     c = common_of(p)
     if isinstance(p, TfQuantizedConv2D):
@@ -127,7 +127,7 @@ def filters_of(p: Table) -> Filters:
     return Filters(q * scale.reshape(-1, 1, 1, 1), bias, scale, limits)
 
 
-def convolve(b: Builder, p: Table, x: Value, source: Grid, target: Grid) -> Value:
+def convolve(b: Builder, p: Int8Convolution, x: Value, source: Grid, target: Grid) -> Value:
     """The layer on real values that lie on ``source``, and the rounding of its result to ``target``.
 
     That rounding changes nothing after an :class:`Int8Conv2d`. It is there for a layer put in its place.
@@ -135,7 +135,7 @@ def convolve(b: Builder, p: Table, x: Value, source: Grid, target: Grid) -> Valu
     c, form, filters = common_of(p), form_of(p), filters_of(p)
     if (c.relu or c.relu6) and form != "tflite":
         target = replace(target, low=min(target.zero, target.high))  # MNN leaves the 6 to the grid's end.
-    window, image = windows.window_of(c), windows.as_image(b, x)
+    window, image = windows.geometry_of(c), windows.as_image(b, x)
     channels, per_group = image.meta.shape[1], filters.weight.shape[1]
     groups = channels if is_depthwise(b.op) and c.output_count % max(channels, 1) == 0 else c.group
     if groups < 1 or c.output_count % groups:
@@ -165,7 +165,7 @@ def convolve(b: Builder, p: Table, x: Value, source: Grid, target: Grid) -> Valu
     return windows.like_input(b, y, x)
 
 
-def convolve_codes(b: Builder, p: Table, x: Value, source: Grid, target: Grid) -> Value:
+def convolve_codes(b: Builder, p: Int8Convolution, x: Value, source: Grid, target: Grid) -> Value:
     """:func:`convolve` from integers to integers."""
     if not source.scale or not (target.scale or gives_floats(p)):
         raise ValueError("it gives no scale for its input and output")
@@ -202,7 +202,7 @@ def _tensor(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.array(values, np.float32))
 
 
-def _winograd(p: Table, window: windows.Window, groups: int) -> dict[str, Any]:
+def _winograd(p: Int8Convolution, window: windows.Geometry, groups: int) -> dict[str, Any]:
     """The arguments of :class:`WinogradInt8Conv2d` that ``winogradAttr`` holds, if there is one."""
     if form_of(p) != "float_bias" or not isinstance(p, Convolution2D) or p.symmetric_quan is None:
         return {}

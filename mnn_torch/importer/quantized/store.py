@@ -51,7 +51,7 @@ def store_int8_layer(op: Op, layer: nn.Module) -> Op:
     p = op.main
     if isinstance(layer, QuantizedConstant) and isinstance(p, Blob):
         return replace(op, main=reencode_blob(p, _array(layer.codes())))
-    if not isinstance(p, layers.Table) or not isinstance(layer, nn.Conv2d | nn.Linear):
+    if not isinstance(p, layers.Int8Convolution) or not isinstance(layer, nn.Conv2d | nn.Linear):
         raise MNNError(f"a {type(layer).__name__} cannot be stored in an op of type {op.type.name}")
     if not all(x.isfinite().all() for x in layer.parameters()):
         raise MNNError("weights that are NaN or infinite cannot be quantised")
@@ -81,7 +81,7 @@ def _array(x: Tensor) -> np.ndarray:
     return x.detach().to("cpu", torch.float32).numpy()
 
 
-def _is_unchanged(p: layers.Table, layer: nn.Conv2d | nn.Linear) -> bool:
+def _is_unchanged(p: layers.Int8Convolution, layer: nn.Conv2d | nn.Linear) -> bool:
     """Whether a plain layer holds the record's own weights, in a form whose bias is stored as it is."""
     stored = layers.filters_of(p).weight
     same = stored.shape[0] == len(layer.weight) and np.array_equal(stored.flat, _array(layer.weight).flat)
@@ -94,7 +94,7 @@ def _with_own_bias(p: Convolution2D, layer: nn.Conv2d | nn.Linear) -> Convolutio
     )
 
 
-def _rounded(op: Op, p: layers.Table, plain: nn.Conv2d | nn.Linear) -> Int8Conv2d:
+def _rounded(op: Op, p: layers.Int8Convolution, plain: nn.Conv2d | nn.Linear) -> Int8Conv2d:
     """An int8 layer with the parameters of a plain one, and the finest scales that fit them."""
     weight = plain.weight.detach().to("cpu", torch.float32)
     weight = weight if weight.ndim == 4 else weight[..., None, None]

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from ...support.tracing import fusing
 from .errorless import two_product, two_sum
-from .grid import Grid
-from .rounding import is_tracked, round_half_up, straight_through, widen, without_nan, writes_onnx
+from .points import SamplePoints
+from .rounding import in_double, is_tracked, round_half_up, straight_through, without_nan, writes_onnx
 
 
-def sample(x: Tensor, grid: Grid, bilinear: bool, fill: float, smooth: bool, dtype: torch.dtype) -> Tensor:
+def sample(
+    x: Tensor, grid: SamplePoints, bilinear: bool, fill: float, smooth: bool, dtype: torch.dtype
+) -> Tensor:
     """Levels of shape (N, C, h, w) in ``dtype``, from an (N, C, H, W) image with any strides."""
     u, v = grid.u, grid.v
     if bilinear:
@@ -52,7 +54,11 @@ def blend(pixels: Sequence[Tensor], a: Tensor, b: Tensor, smooth: bool) -> Tenso
     # One double literal in MNN's formula makes its last two sums float64, which settles near-ties.
     if (writes_onnx() or (fusing() and top.is_cpu)) and top.dtype == torch.float32:
         return _sum_without_float64(top, a, b, low_left, a * b * low_right)
-    total = widen(top) + widen(b) * (1 - widen(a)) * widen(low_left) + widen(a * b * low_right)
+    total = (
+        in_double(top)
+        + in_double(b) * (1 - in_double(a)) * in_double(low_left)
+        + in_double(a * b * low_right)
+    )
     return total.to(top.dtype)
 
 

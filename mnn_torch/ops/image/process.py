@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ..layout import Layout, from_nchw, to_nchw
 from . import colour, upright
 from .colour import DestFormat, SourceFormat
-from .grid import make_grid
 from .pixels import sample
+from .points import sample_points
 from .settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
 from .transforms import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
 
@@ -196,7 +196,7 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
         work = torch.promote_types(work, matrix.dtype) if isinstance(matrix, Tensor) else work
 
     def read(image: Tensor, source: Size, bilinear: bool, gait: str = "single") -> Sequence[Tensor]:
-        grid = make_grid(matrix, source, s.size, x, s.wrap == "zero", gait, s.smooth)
+        grid = sample_points(matrix, source, s.size, x, s.wrap == "zero", gait, s.smooth)
         fill = 128 if gait == "chroma" else s.padding_value
         return sample(image, grid, bilinear, fill, s.smooth, work).unbind(1)
 

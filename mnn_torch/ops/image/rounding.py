@@ -42,7 +42,7 @@ def without_nan(x: Tensor) -> Tensor:
     return torch.where(x == x, x, 0) if is_exporting() else x.nan_to_num()
 
 
-def widen(x: Tensor) -> Tensor:
+def in_double(x: Tensor) -> Tensor:
     """``x`` in float64 for the few steps that MNN takes in it. Accelerators keep float32."""
     return x.double() if x.device.type == "cpu" else x
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...support.allocator import keep_freed_memory
 from ...support.tracing import fusing, known
-from .grid import cached_grid, is_real, lasting
 from .pixels import blend, taps
+from .points import cached_points, is_real, lasting
 from .rounding import ALMOST_HALF, round_half_up
 from .settings import Settings
 from .transforms import FixedMatrix, Size, is_separable
@@ -90,7 +90,7 @@ def _tables(
 
     cpu = torch.device("cpu")
     with lasting():
-        u, v, inside = cached_grid(name or values, shape[:2], size, cpu, clip, "single")
+        u, v, inside = cached_points(name or values, shape[:2], size, cpu, clip, "single")
         (*columns, a), (*rows, b) = taps(u.flatten(), shape[1]), taps(v.flatten(), shape[0])
         return Tables(
             torch.stack(rows, 1),

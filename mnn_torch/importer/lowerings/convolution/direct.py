@@ -21,10 +21,10 @@ from ... import probe, windows
 from ...builder import Builder
 from ...registry import lowers
 from ...values import Stored, Sym, Value
-from ...windows import Ints, Window
+from ...windows import Geometry, Ints
 from ..matrices import blank, linear
 
-Table = Convolution2D | Convolution3D
+AnyConvolution = Convolution2D | Convolution3D
 Common = Convolution2DCommon | Convolution3DCommon
 
 _DEPTHWISE = (
@@ -49,7 +49,7 @@ def convolution_3d(b: Builder, p: Convolution3D, x: Value) -> Value:
 
 def convolve(
     b: Builder,
-    p: Table,
+    p: AnyConvolution,
     x: Value,
     weight: Value | None = None,
     bias: Value | None = None,
@@ -58,7 +58,7 @@ def convolve(
 ) -> Value:
     """A convolution and its fused activation. ``allow_linear`` makes a fully connected one ``nn.Linear``."""
     c = common_of(p)
-    window = windows.window_of(c)
+    window = windows.geometry_of(c)
     image = windows.as_image(b, x, len(window.kernel))
     groups = groups_of(b, c, image)
     if weight is not None:
@@ -82,7 +82,7 @@ def convolve(
     return windows.like_input(b, windows.activate(b, c, y), x)
 
 
-def common_of(p: Table) -> Common:
+def common_of(p: AnyConvolution) -> Common:
     if p.common is None:
         raise ValueError("it has no table of sizes")
     return p.common
@@ -100,7 +100,7 @@ def groups_of(b: Builder, c: Common, image: Value) -> int:
 
 
 def stored_weights(
-    b: Builder, p: Table, window: Window, groups: int, image: Value, transposed: bool = False
+    b: Builder, p: AnyConvolution, window: Geometry, groups: int, image: Value, transposed: bool = False
 ) -> dict[str, Stored]:
     """The layer's ``weight`` and ``bias``, shaped for torch, or random ones if the file has none."""
     outputs = common_of(p).output_count
@@ -121,7 +121,7 @@ def stored_weights(
     return weights | {"bias": Stored("bias", bias)} if len(bias) else weights
 
 
-def scale_input(b: Builder, p: Table, x: Value) -> Value:
+def scale_input(b: Builder, p: AnyConvolution, x: Value) -> Value:
     """The input as a layer with ``has_scale_int`` sees it. Only plain convolutions read that field."""
     quan = p.quan_parameter if isinstance(p, Convolution2D) else None
     if quan is None or not quan.has_scale_int or b.op.type != OpType.Convolution:
@@ -138,7 +138,7 @@ def given_bias(b: Builder, bias: Value | None) -> Value | None:
 
 
 def _convolve_with(
-    b: Builder, c: Common, window: Window, groups: int, image: Value, weight: Value, bias: Value | None
+    b: Builder, c: Common, window: Geometry, groups: int, image: Value, weight: Value, bias: Value | None
 ) -> Value:
     weight = b.as_weight(weight)
     if c.output_count:
@@ -161,7 +161,7 @@ def _convolve_with(
     return b.call(torch.conv2d, image, weight, given_bias(b, bias), *settings, probe=shape)
 
 
-def _is_pointwise(window: Window) -> bool:
+def _is_pointwise(window: Geometry) -> bool:
     return window.kernel == (1, 1) and (window.mode == PadMode.SAME or not any(window.before + window.after))
 
 

@@ -18,14 +18,14 @@ _LOWEST_HALF = -65504.0
 
 @lowers(OpType.Im2Col)
 def im2col(b: Builder, p: Convolution2D, x: Value) -> Value:
-    window = windows.window_of(common_of(p))
+    window = windows.geometry_of(common_of(p))
     image, padding = windows.pad_input(b, windows.as_image(b, x), window)
     return b.call(ops.im2col, image, *window[:3], padding, rank=2).tagged("NCHW")
 
 
 @lowers(OpType.Col2Im)
 def col2im(b: Builder, p: Convolution2D, x: Value, size: Value) -> Value:
-    window, sizes = windows.window_of(common_of(p)), b.ints(size)
+    window, sizes = windows.geometry_of(common_of(p)), b.ints(size)
     if len(sizes) != 2 or x.rank not in (2, 3):
         raise ValueError(f"expected two sizes and columns of rank 2 or 3, got {len(sizes)} and rank {x.rank}")
     return b.call(ops.col2im, x, sizes, *window[:5], rank=4)
@@ -34,7 +34,7 @@ def col2im(b: Builder, p: Convolution2D, x: Value, size: Value) -> Value:
 @lowers(OpType.Dilation2D)
 def dilation2d(b: Builder, p: Convolution2D, x: Value) -> Value:
     c = common_of(p)
-    window = windows.window_of(c)
+    window = windows.geometry_of(c)
     windows.check_positive(output_count=[c.output_count])
     shape = c.output_count, *window.kernel
     weight = conv_weight(p, math.prod(shape))
@@ -48,7 +48,7 @@ def dilation2d(b: Builder, p: Convolution2D, x: Value) -> Value:
 @lowers(OpType.Conv2DBackPropFilter)
 def filter_gradient(b: Builder, p: Convolution2D, x: Value, gradient: Value) -> Value:
     c = common_of(p)
-    window = windows.window_of(c)
+    window = windows.geometry_of(c)
     windows.check_positive(group=[c.group])
     image, padding = windows.pad_input(b, windows.as_image(b, x), window)
     args = image, windows.as_image(b, gradient), *window[:3], padding, c.group

@@ -12,9 +12,9 @@ from ... import probe, windows
 from ...builder import Builder
 from ...registry import lowers
 from ...values import Scalar, Sym, Value
-from ...windows import Ints, Window
+from ...windows import Geometry, Ints
 from ..matrices import blank
-from .direct import Common, Table, common_of, given_bias, groups_of, stored_weights
+from .direct import AnyConvolution, Common, common_of, given_bias, groups_of, stored_weights
 
 Margins = list[tuple[Scalar, Scalar]]
 """For each spatial axis, what is cut from the start and the end of the full result."""
@@ -41,7 +41,7 @@ def deconvolution_3d(b: Builder, p: Convolution3D, x: Value, unused_shape: Value
 
 def deconvolve(
     b: Builder,
-    p: Table,
+    p: AnyConvolution,
     x: Value,
     weight: Value | None = None,
     bias: Value | None = None,
@@ -50,7 +50,7 @@ def deconvolve(
 ) -> Value:
     """A transposed convolution and its fused activation. ``wanted`` overrides the result's spatial sizes."""
     c = common_of(p)
-    window = windows.window_of(c)
+    window = windows.geometry_of(c)
     windows.check_positive(output_count=[c.output_count])
     image = windows.as_image(b, x, len(window.kernel))
     groups = groups_of(b, c, image)
@@ -74,7 +74,7 @@ def deconvolve(
     return windows.like_input(b, windows.activate(b, c, y), x)
 
 
-def _margins(c: Common, window: Window) -> Margins:
+def _margins(c: Common, window: Geometry) -> Margins:
     if window.mode == PadMode.SAME:
         before = [ops.centring_margin(1, k, s, s) for k, s in zip(window.kernel, window.stride, strict=True)]
         axes = zip(window.spans, window.stride, before, strict=True)
@@ -87,7 +87,7 @@ def _margins(c: Common, window: Window) -> Margins:
     ]
 
 
-def _margins_to(b: Builder, window: Window, image: Value, wanted: Sequence[Scalar]) -> Margins:
+def _margins_to(b: Builder, window: Geometry, image: Value, wanted: Sequence[Scalar]) -> Margins:
     margins: Margins = []
     for axis, size in enumerate(b.sizes(image)[2:]):
         stride = window.stride[axis]
@@ -120,7 +120,7 @@ def _pad(b: Builder, x: Value, amount: Callable[[int, int], int], margins: Margi
     return b.call(pad, x, [0, 0, 0, 0, *pads], "constant", 0.0, probe=windows.probe_pad) if any(pads) else x
 
 
-def _probe(window: Window, padding: Ints, extra: Ints, outputs: int) -> probe.Probe:
+def _probe(window: Geometry, padding: Ints, extra: Ints, outputs: int) -> probe.Probe:
     def resize(i: int, size: int) -> int:
         return (size - 1) * window.stride[i] + window.spans[i] - 2 * padding[i] + extra[i]
 

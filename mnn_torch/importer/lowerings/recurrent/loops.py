@@ -97,7 +97,7 @@ def _is_linear(p: Any) -> bool:
     if not isinstance(p, Convolution2D) or (c := p.common) is None or p.symmetric_quan is not None:
         return False
     scaled = p.quan_parameter is not None and p.quan_parameter.has_scale_int
-    pointwise = set(windows.window_of(c).kernel) == {1} and not any((c.pad_x, c.pad_y, *c.pads))
+    pointwise = set(windows.geometry_of(c).kernel) == {1} and not any((c.pad_x, c.pad_y, *c.pads))
     return pointwise and c.group == 1 and c.output_count > 0 and not (c.relu or c.relu6 or scaled)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...support.tracing import fusing
-from .rounding import divide, is_exporting, is_tracked, straight_through, widen, without_nan
+from .rounding import divide, in_double, is_exporting, is_tracked, straight_through, without_nan
 from .transforms import FixedMatrix, Size, is_separable, matrix_tensor, project
 
 RUN = 512
@@ -21,7 +21,7 @@ RUN = 512
 _CUTS = 6
 
 
-class Grid(NamedTuple):
+class SamplePoints(NamedTuple):
     """Source columns, source rows and the pixels that are not padding. All broadcast to (N, H, W)."""
 
     u: Tensor
@@ -29,9 +29,9 @@ class Grid(NamedTuple):
     inside: Tensor | None = None
 
 
-def make_grid(
+def sample_points(
     matrix: FixedMatrix | Tensor, source: Size, size: Size, x: Tensor, clip: bool, gait: str, smooth: bool
-) -> Grid:
+) -> SamplePoints:
     """The grid for the image ``x``. ``clip`` is the wrap "zero".
 
     ``gait`` is how MNN walks: "single" pixels, "quads" for nearest with four channels, or "chroma" for
@@ -43,8 +43,8 @@ def make_grid(
         return _trace(m, source, size, clip, gait, smooth)
     if fusing():
         name, values = (matrix, ()) if isinstance(matrix, str) else ("", matrix)
-        return Grid(*_cached_op(name, values, source, size, x.device, clip, gait))
-    return (cached_grid if is_real(x) else _fixed)(matrix, source, size, x.device, clip, gait)
+        return SamplePoints(*_cached_op(name, values, source, size, x.device, clip, gait))
+    return (cached_points if is_real(x) else _fixed)(matrix, source, size, x.device, clip, gait)
 
 
 def is_real(x: Tensor) -> bool:
@@ -63,7 +63,7 @@ def lasting() -> Iterator[None]:
 
 def _fixed(
     matrix: FixedMatrix, source: Size, size: Size, device: torch.device, clip: bool, gait: str
-) -> Grid:
+) -> SamplePoints:
     m = matrix_tensor(matrix, source, size, device)
     if not is_separable(matrix):
         return _trace(m, source, size, clip, gait)
@@ -73,22 +73,22 @@ def _fixed(
     v = torch.arange(size[0], dtype=m.dtype, device=device).view(1, -1, 1) * m[1, 1] + m[1, 2]
     if inside is not None:
         inside = inside & (v >= 0) & (v <= source[0] - 1)
-    return Grid(u, _to_chroma(v) if gait == "chroma" else v, inside)
+    return SamplePoints(u, _to_chroma(v) if gait == "chroma" else v, inside)
 
 
 @functools.lru_cache(maxsize=32)
-def cached_grid(
+def cached_points(
     matrix: FixedMatrix, source: Size, size: Size, device: torch.device, clip: bool, gait: str
-) -> Grid:
+) -> SamplePoints:
     """Made once on the CPU, where it is exact and quick, and then kept on the device."""
     with lasting():
         u, v, inside = _fixed(matrix, source, size, torch.device("cpu"), clip, gait)
-        return Grid(u.to(device), v.to(device), None if inside is None else inside.to(device))
+        return SamplePoints(u.to(device), v.to(device), None if inside is None else inside.to(device))
 
 
 def _trace(
     m: Tensor, source: Size, size: Size, clip: bool, gait: str, smooth: bool = False, cuts: int = _CUTS
-) -> Grid:
+) -> SamplePoints:
     """The run rule. Until the last step, tensors are (N, rows, runs, pixels of a run)."""
     height, width = size
     length = min(width, RUN)
@@ -135,7 +135,7 @@ def _trace(
         if is_tracked(m):
             points = straight_through(points, start + index * step)
     u, v = points.flatten(-2)[..., :width].unbind()
-    return Grid(u, v, inside)
+    return SamplePoints(u, v, inside)
 
 
 def _to_chroma(position: Tensor) -> Tensor:
@@ -200,7 +200,7 @@ def _invert(m: Tensor, affine: Tensor) -> Tensor:
 
     eye = torch.eye(3, dtype=m.dtype, device=m.device)
     upright = affine & (m[..., :1, 1:2] == 0) & (m[..., 1:2, :1] == 0)
-    wide = cofactors(widen(m))
+    wide = cofactors(in_double(m))
     scale = (wide * m)[..., :1, :].sum(-1, keepdim=True).reciprocal()
     inverse = (torch.where(affine, wide, cofactors(m)).transpose(-1, -2) * scale).to(m.dtype)
     direct = (eye - m.triu(1)) * (m * eye).sum(-1, keepdim=True).reciprocal()
@@ -227,7 +227,7 @@ def _cached_op(
     clip: bool,
     gait: str,
 ) -> list[Tensor]:
-    grid = cached_grid(name or tuple(values), tuple(source), tuple(size), device, clip, gait)
+    grid = cached_points(name or tuple(values), tuple(source), tuple(size), device, clip, gait)
     # Compiled code reuses the memory of its operands.
     return [table.clone(memory_format=torch.contiguous_format) for table in grid if table is not None]
 
