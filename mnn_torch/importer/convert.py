@@ -15,6 +15,7 @@ from ..graph.layers import Layer
 from ..graph.specs import Shape, TensorSpec
 from ..support import sizes
 from . import limits, probe
+from .activations import add_activation_layers
 from .batching import BatchPlan, plan_batches
 from .builder import Builder
 from .layers import describe
@@ -120,6 +121,7 @@ def _finish(
     others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]
     for fuse in FUSIONS:
         fuse(parts.graph, parts.attributes)
+    add_activation_layers(walk, parts)
     outputs = []
     for name, x, other in zip(names, values, others, strict=True):
         fixed = x.exact and len(other) == x.meta.ndim

@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..support.tracing import exporting_onnx
 from .reduction import widen
@@ -89,6 +89,13 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     above = (((square + 378) * square).add_(17325) * square).add_(135135) * u
     below = (((square * 28).add_(3150) * square).add_(62370) * square).add_(135135)
     return ((above / below).clamp(-1, 1).add_(1) * wide).mul_(0.5).to(x.dtype)
+
+
+class GELU(nn.GELU):
+    """Module form of :func:`gelu`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return gelu(input, self.approximate)
 
 
 def selu(x: Tensor, scale: float, alpha: float) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from ...graph.activations import with_functions
 from ...graph.nodes import replace
 from ...ops.convolution import pad_same
 from ...ops.padding import pad
@@ -74,8 +75,7 @@ class Shortcut:
 
 
 def _shortened(model: fx.GraphModule) -> fx.Graph:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(model.graph, {}))
+    graph = with_functions(model)
     layers = {node: model.get_submodule(node.target) for node in graph.nodes if node.op == "call_module"}
 
     def is_spare(x: Any) -> bool:
