@@ -19,7 +19,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return math.inf
     dtype = torch.float32 if expected.is_floating_point() else torch.float64
-    actual, expected = (x.detach().to("cpu", dtype) for x in (actual, expected))
+    actual, expected = (x.detach().cpu().to(dtype) for x in (actual, expected))  # MPS has no float64.
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     if same.all():
         return 0.0

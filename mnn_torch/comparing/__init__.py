@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..checking.precision import full_precision
 from ..format.errors import printable
 from ..format.files import Source
 from ..model.batches import samples_of
@@ -56,7 +57,7 @@ def compare(
     require("mnn", "MNN")
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be 0 or more, got {tolerance}")
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), full_precision():
         sides = Sides(unwrap(model) if isinstance(model, nn.Module) else model, against)
         module = sides.model
         samples = samples_of(module.batching, _tensors(module, inputs))

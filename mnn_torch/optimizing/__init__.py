@@ -10,12 +10,23 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from ..checking.precision import full_precision
+from ..engines import cuda_graphs
 from ..model.inputs import prepare
 from ..model.module import Model
-from . import cuda_graphs, inductor, int8
-from .capture import Engine, NotOptimized, accelerate
+from . import inductor, int8
+from .capture import Engine, Flat, NotOptimized, Say, accelerate
 
-_ENGINES: dict[str, Engine] = {"cpu": inductor.build, "cuda": cuda_graphs.build}
+
+def _cuda_graph(function: Flat, inputs: Sequence[Tensor], say: Say) -> Flat:
+    say("Recording a CUDA graph")
+    try:
+        return cuda_graphs.record(function, inputs)
+    except cuda_graphs.CaptureError as error:
+        raise NotOptimized(str(error)) from error
+
+
+_ENGINES: dict[str, Engine] = {"cpu": inductor.build, "cuda": _cuda_graph}
 
 
 def optimize(
@@ -68,7 +79,7 @@ class OptimizedModel(nn.Module):
             if progress:
                 print(f"optimize [{time.perf_counter() - began:3.0f} s] {step}", file=sys.stderr, flush=True)
 
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), full_precision():
             given = [x.detach().clone(memory_format=_format(x)) for x in self._checked(inputs)]
             expected = self._model(*given)
             device = next(iter([*given, *self._model.buffers(), torch.empty(0)])).device.type
