@@ -18,7 +18,8 @@ import numpy as np
 import mnn_torch
 from mnn_torch.format import schema, write
 from mnn_torch.format.blobs import make_blob
-from mnn_torch.format.schema import DataFormat, Op, OpType
+from mnn_torch.format.builder import NetBuilder
+from mnn_torch.format.schema import DataFormat, OpType
 from mnn_torch.runtime import MNNProcess
 
 SHAPE = (1, 64, 128, 128)
@@ -64,10 +65,11 @@ def model_bytes(shape, kind, table, layout):
         pack = schema.TensorConvertInfo(source=layout, dest=DataFormat.NC4HW4)
         unpack = schema.TensorConvertInfo(source=DataFormat.NC4HW4, dest=layout)
         steps = [(OpType.ConvertTensor, pack), *steps, (OpType.ConvertTensor, unpack)]
-    oplists = [Op(type=OpType.Input, main=schema.Input(dims=shape, dformat=layout), output_indexes=(0,))]
-    for i, (step, main) in enumerate(steps):
-        oplists.append(Op(type=step, main=main, input_indexes=(i,), output_indexes=(i + 1,)))
-    return write(schema.Net(oplists=oplists, tensor_name=[f"t{i}" for i in range(len(oplists))]))
+    b = NetBuilder()
+    x = b.input("t0", shape, layout)
+    for step, main in steps:
+        x = b.add(step, main, x, name=f"t{x + 1}")
+    return write(b.net())
 
 
 def burst(function):
