@@ -7,20 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ..format.schema import Net, Op, OpType
+from ..format.schema import Net, Op
 from ..graph.program import Program
 from ..graph.specs import TensorSpec
+from ..graph.traits import Trait, has
 from ..importer.convert import start_walk
 from ..importer.lowerings.tensor_array import Array
 from ..importer.quantized import codes
-from ..importer.quantized.plan import MOVES
 from ..importer.values import Value
 from ..importer.walk import Walk, layer_name
 from ..model.module import Model
 from .distance import Distance, distance
-
-_STORED = (OpType.Const, OpType.TrainableParam)
-_RANDOM = (OpType.RandomUniform, OpType.RandomNormal)
 
 
 class Step(NamedTuple):
@@ -56,7 +53,7 @@ class Recording:
         self.steps = {position: _step(walk, position) for position in walk.lowered}
         self.taps = _taps(walk, outputs)
         self.is_quantised = any(step.int8 for step in self.steps.values())
-        self.is_random = any(step.op.type in _RANDOM for step in self.steps.values())
+        self.is_random = any(has(step.op.type, Trait.RANDOM) for step in self.steps.values())
         parts = walk.b.finish([tap.node for tap in self.taps.values()])
         parts.graph.output_node().args = (None,)  # So that a run lets go of each result after its last use.
         self.program = Program(parts.graph, parts.attributes, parts.origins).eval()
@@ -98,7 +95,7 @@ class _Run(fx.Interpreter):
         result = super().run_node(n)
         for name in self.names.get(n, ()):
             expected = self.expected[name]
-            drawn = self.trace.steps[self.trace.taps[name].position].op.type in _RANDOM
+            drawn = has(self.trace.steps[self.trace.taps[name].position].op.type, Trait.RANDOM)
             if not drawn:
                 self.found[name] = distance(result, expected)
             if (self.refeed or drawn) and result.shape == expected.shape:
@@ -120,14 +117,14 @@ def _taps(walk: Walk, outputs: Sequence[str]) -> dict[str, Tap]:
     taps = {}
     for position, (_, results) in walk.lowered.items():
         op = walk.ops[position]
-        if op.type in _STORED or any(isinstance(x, Array) for x in results):
+        if has(op.type, Trait.STORED) or any(isinstance(x, Array) for x in results):
             continue
         for index, x in zip(op.output_indexes, results, strict=False):
             name = walk.tensors[index]
             grid = plan.grids.get(index) if plan else None
             # In an annotated graph, MNN copies a view or a packed tensor to hand it out, which may round.
             packed = grid is not None and x.layout == "NC4HW4" and index not in walk.dispatch.held_in_int8
-            copied = packed or (plan is not None and op.type in MOVES)
+            copied = packed or (plan is not None and has(op.type, Trait.VIEW))
             if (copied and name not in outputs) or last[index] != position or uses[name] > 1:
                 continue
             rounding = 1.0 if x.dtype in codes.BYTES else abs(grid.scale) if grid else 0.0

@@ -7,10 +7,9 @@ from ..format.schema import Convolution2D, Convolution3D, InnerProduct, Op, OpTy
 from ..format.weights import storage, weight_count
 from ..graph.layers import Layer
 from ..graph.specs import TensorSpec
+from ..graph.traits import Trait, has
 from .values import Value
 from .walk import Walk, layer_name
-
-_SCATTERING = (OpType.Deconvolution, OpType.DeconvolutionDepthwise, OpType.ConvTranspose3D)
 
 
 def describe(walk: Walk, position: int) -> Layer:
@@ -53,9 +52,9 @@ def _multiplications(op: Op, inputs: Sequence[Value], output: Value) -> int:
     elif not weights and isinstance(p, Convolution2D):
         kernel = p.common.output_count * p.common.kernel_x * p.common.kernel_y
         weights = kernel * (
-            1 if "Depthwise" in op.type.name else _channels(inputs[0]) // max(p.common.group, 1)
+            1 if has(op.type, Trait.DEPTHWISE) else _channels(inputs[0]) // max(p.common.group, 1)
         )
-    grid = inputs[0] if op.type in _SCATTERING else output
+    grid = inputs[0] if has(op.type, Trait.TRANSPOSED) else output
     return weights * grid.meta.numel() // max(_channels(grid), 1)
 
 

@@ -23,13 +23,13 @@ from ..format.schema import (
     TensorDescribe,
     Usage,
 )
+from ..graph.traits import Trait, has
 from ..ops import strided
 from .builder import Builder
 from .specs import layout_of
 from .values import Value
 
 _TYPE_CODES = {DataType.DT_INT8: (0, 8), DataType.DT_INT32: (0, 32), DataType.DT_UINT8: (1, 8)}
-_ELEMENTWISE = OpType.BinaryOp, OpType.Eltwise, OpType.Select
 
 
 def descriptions(net: Net) -> dict[int, TensorDescribe]:
@@ -59,7 +59,7 @@ def pin_input(b: Builder, x: Value, description: TensorDescribe | None) -> Value
 def conform_inputs(b: Builder, inputs: list[Value], described: dict[int, TensorDescribe]) -> list[Value]:
     """Elementwise kernels pair elements by position: broadcasting was done when the model was saved."""
     description = described.get(b.op.output_indexes[0]) if b.op.output_indexes else None
-    if b.op.type not in _ELEMENTWISE or description is None:
+    if not has(b.op.type, Trait.BROADCASTS) or description is None:
         return inputs
     return [conform(b, x, description).tagged(x.layout) if x.meta.numel() > 1 else x for x in inputs]
 

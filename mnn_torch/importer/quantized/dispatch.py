@@ -12,6 +12,7 @@ from ...format import schema
 from ...format.schema import Op, OpType, PoolType
 from ...format.schema import UnaryOpOperation as Unary
 from ...format.weights import has_codes
+from ...graph.traits import Trait, has
 from ...ops.quantized import kernels
 from ...ops.quantized.rounding import Grid, Rounding
 from .. import probe
@@ -20,7 +21,7 @@ from ..lowerings.resizing import coordinates_of
 from ..registry import Lowering
 from ..values import Stored, Value
 from . import casts, codes, layers
-from .plan import MOVES, Plan, annotations, check, data_inputs, has_own_views
+from .plan import Plan, annotations, check, data_inputs, has_own_views
 
 Run = Callable[..., list[Value]]
 """The op's ordinary lowering, as a function of its inputs."""
@@ -28,7 +29,6 @@ Run = Callable[..., list[Value]]
 _CONVOLUTIONS = (OpType.Convolution, OpType.ConvolutionDepthwise, OpType.ConvInt8, OpType.DepthwiseConvInt8)
 _POOLS = (OpType.Pooling, OpType.Pooling3D)
 _RESIZES = (OpType.Interp, OpType.Resize)
-_KEEP_CODES = MOVES | {OpType.ReLU6, OpType.Gather, OpType.GatherV2}
 _ALWAYS = (OpType.Softmax, OpType.LayerNorm, OpType.Scale, OpType.PReLU, *_RESIZES)
 _SIGN_OPS: dict[Unary, Rounding] = {Unary.ABS: "floor", Unary.NEG: "trunc", Unary.SIGN: "trunc"}
 
@@ -64,7 +64,7 @@ class Dispatch:
             return run(*inputs)
         if has_own_views(op):
             inputs = [self._copied(self.plan.input_view(self.b.op_index), inputs[0]), *inputs[1:]]
-        int8 = op.type not in MOVES and self._runs_in_int8(op, inputs)
+        int8 = not has(op.type, Trait.VIEW) and self._runs_in_int8(op, inputs)
         if not int8 and isinstance(op.main, schema.BinaryOp) and len(inputs) == 2:
             inputs = self._broadcast(op, *inputs)
         results = self._in_int8(run, op, inputs) if int8 else run(*inputs)
@@ -179,7 +179,7 @@ class Dispatch:
             return [codes.from_codes(b, codes.quantize(b, y, grid))]
         if op.type == OpType.Cast and codes.has_twin(x) and run(*inputs)[0].dtype.is_floating_point:
             return [codes.codes_of(b, x)]
-        data = data_inputs(op) if op.type in _KEEP_CODES else []
+        data = data_inputs(op) if has(op.type, Trait.MOVES) or op.type == OpType.ReLU6 else []
         if any(codes.has_twin(inputs[i]) for i in data) and all(inputs[i].dtype == x.dtype for i in data):
             twins = [codes.codes_of(b, item) if i in data else item for i, item in enumerate(inputs)]
             return [codes.from_codes(b, y, x.dtype) for y in run(*twins)]

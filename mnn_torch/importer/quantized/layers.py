@@ -15,12 +15,12 @@ from ...format.schema import (
     DataType,
     FusedActivation,
     Op,
-    OpType,
     QuantizedFloatParam,
     QuantizedParam,
     TfQuantizedConv2D,
 )
 from ...format.weights import conv_codes, has_codes
+from ...graph.traits import Trait, has
 from ...ops.quantized.convolution import Form, Int8Conv2d
 from ...ops.quantized.rounding import Grid
 from ...ops.quantized.winograd import TILE_SIZES, WinogradInt8Conv2d
@@ -32,7 +32,7 @@ from .plan import check
 
 Int8Convolution = Convolution2D | TfQuantizedConv2D
 
-_DEPTHWISE = (OpType.ConvolutionDepthwise, OpType.DepthwiseConvInt8, OpType.QuantizedDepthwiseConv2D)
+
 _ACTIVATIONS = {
     FusedActivation.kTfLiteActRelu: (0, math.inf),
     FusedActivation.kTfLiteActRelu1: (-1, 1),
@@ -52,7 +52,7 @@ class Filters(NamedTuple):
 
 
 def is_depthwise(op: Op) -> bool:
-    return op.type in _DEPTHWISE
+    return has(op.type, Trait.DEPTHWISE)
 
 
 def form_of(p: Int8Convolution) -> Form:

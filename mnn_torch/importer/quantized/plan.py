@@ -9,28 +9,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...format.schema import DataType, Op, OpType, TensorDescribe
+from ...graph.traits import Trait, has
 from ...ops.quantized.rounding import Grid
-
-
-def _types(names: str) -> frozenset[OpType]:
-    return frozenset(OpType[name] for name in names.split())
-
-
-_JOINS = _types("Concat Pack Identity Raster")
-MOVES = _JOINS | _types(
-    """BatchToSpaceND BroadcastTo ConvertTensor Crop DepthToSpace ExpandDims Flatten Im2Col Padding
-    Permute QuantizedReshape Reshape Reverse ReverseSequence Slice SliceTf SpaceToBatchND SpaceToDepth
-    Squeeze StridedSlice Tile Transpose Unpack Unsqueeze"""
-)
-_SPREADS = _types("ReLU ReLU6 Pooling Pooling3D Interp Resize CropAndResize ROIPooling")
-_READS_NO_DATA = _types("Shape Size Rank PriorBox ZerosLike")
 
 Links = dict[int, dict[int, None]]
 
 
 def data_inputs(op: Op) -> list[int]:
     """The positions of the inputs whose elements a move copies."""
-    if op.type in _JOINS:
+    if has(op.type, Trait.JOINS):
         return list(range(len(op.input_indexes)))
     return [0, 2] if op.type == OpType.Padding and len(op.input_indexes) > 2 else [0]
 
@@ -87,11 +74,11 @@ class Plan:
 
     def _add(self, index: int, op: Op) -> None:
         inputs, outputs = op.input_indexes, op.output_indexes
-        if not inputs or not outputs or op.type in _READS_NO_DATA:
+        if not inputs or not outputs or has(op.type, Trait.SHAPE_ONLY):
             return
         if op.type == OpType.Identity:
             self._views.update((new, [old]) for old, new in zip(inputs, outputs, strict=False))
-        elif op.type in MOVES:
+        elif has(op.type, Trait.VIEW):
             self._views.update((tensor, [inputs[i] for i in data_inputs(op)]) for tensor in outputs)
         elif has_own_views(op):
             view = self.input_view(index)
@@ -100,7 +87,7 @@ class Plan:
         else:
             for tensor in inputs:
                 self._copy(tensor)
-            if op.type in _SPREADS:
+            if has(op.type, Trait.SHARES_GRID):
                 self._edges.append((list(inputs[: 1 if op.type == OpType.Interp else None]), outputs[0]))
 
     def _copy(self, view: int) -> None:

@@ -15,6 +15,7 @@ from ....format.schema import (
     PadMode,
 )
 from ....format.weights import conv_weight
+from ....graph.traits import Trait, has
 from ....ops import convolution as ops
 from ....ops.layout import convert_tensor
 from ... import probe, windows
@@ -26,13 +27,6 @@ from ..matrices import blank, linear
 
 AnyConvolution = Convolution2D | Convolution3D
 Common = Convolution2DCommon | Convolution3DCommon
-
-_DEPTHWISE = (
-    OpType.ConvolutionDepthwise,
-    OpType.DeconvolutionDepthwise,
-    OpType.DepthwiseConvInt8,
-    OpType.QuantizedDepthwiseConv2D,
-)
 
 
 @lowers(OpType.Convolution, OpType.ConvolutionDepthwise)
@@ -90,7 +84,7 @@ def common_of(p: AnyConvolution) -> Common:
 
 def groups_of(b: Builder, c: Common, image: Value) -> int:
     """The number of groups. ``input_count`` plays no part: files hold the total, one group's or 0."""
-    if b.op.type in _DEPTHWISE:
+    if has(b.op.type, Trait.DEPTHWISE):
         channels = image.meta.shape[1]
         multiplies = channels == c.group > 0 and c.output_count % channels == 0
         return channels if multiplies or not c.output_count else c.output_count
