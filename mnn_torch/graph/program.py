@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor, fx, nn
 
 from ..format.errors import MNNError
+from .annotations import Annotation, annotate, annotation
 from .origins import Origin
 
 _PICKLE_VERSION = 1
@@ -46,7 +47,8 @@ class Program(fx.GraphModule):
         state = {key: item for key, item in super().__getstate__().items() if key not in generated}
         index: dict[fx.Node, Any] = {node: _NodeAt(i) for i, node in enumerate(self._graph.nodes)}
         nodes = [(n.op, n.target, *fx.map_arg((n.args, n.kwargs), index.__getitem__), n.name) for n in index]
-        return {"version": _PICKLE_VERSION, "attributes": state, "nodes": nodes}
+        notes = [tuple(annotation(node) or ()) for node in index]
+        return {"version": _PICKLE_VERSION, "attributes": state, "nodes": nodes, "annotations": notes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _PICKLE_VERSION:
@@ -62,6 +64,9 @@ class Program(fx.GraphModule):
         for op, target, args, kwargs, name in state["nodes"]:
             args, kwargs = fx.node.map_aggregate((args, kwargs), resolve)
             nodes.append(graph.create_node(op, target, args, kwargs, name))
+        for node, note in zip(nodes, state.get("annotations", ()), strict=False):
+            if note:
+                annotate(node, Annotation(*note))
         self.graph = graph
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -26,6 +26,8 @@ class Walk:
         self.described = {} if b.graph_name else static.descriptions(b.context.net)
         self.b, self.ops, self.tensors = b, static.explicit_ops(ops, self.described), tensors
         self.values = {i: static.pin_input(b, x, self.described.get(i)) for i, x in values.items()}
+        for tensor, x in self.values.items():
+            b.label(x, tensors[tensor])
         self.dispatch = Dispatch(b, self.ops, tensors)
         self.lowered: dict[int, tuple[list[Value], list[Value]]] = {}
         """The inputs and outputs of each op so far, by position."""
@@ -44,7 +46,7 @@ class Walk:
         op, b = self.ops[index], self.b
         if op.type == OpType.Input:
             return
-        b.op, b.op_index, b.name = op, index, self.names[index]
+        b.op, b.op_index, b.name, b.in_op = op, index, self.names[index], True
         try:
             lowering = lowering_for(op)
             if lowering is None:
@@ -62,7 +64,10 @@ class Walk:
             name = printable(layer_name(op, self.tensors))
             raise LoweringError(f"{kind_name(op)} layer '{name}': {cause}") from error
         self.lowered[index] = inputs, results
-        self.values.update(zip(op.output_indexes, results, strict=False))
+        for tensor, x in zip(op.output_indexes, results, strict=False):
+            self.values[tensor] = x
+            b.label(x, self.tensors[tensor])
+        b.in_op = False
 
     def value(self, tensor: int) -> Value:
         if tensor not in self.values:

@@ -46,6 +46,8 @@ class GraphWriter:
         self.graph = fx.Graph()
         self.names = Names()
         self.op, self.op_index, self.name = Op(), 0, "input"
+        self.in_op = False
+        """Whether an op is being lowered, as opposed to the graph's inputs and outputs."""
         self._attributes: dict[str, Any] = {}
         self._origins: dict[str, Origin] = {}
         self._frozen: set[str] = set()
@@ -60,7 +62,8 @@ class GraphWriter:
         """Append a node whose arguments may hold values and symbols."""
         args, kwargs = substitute((tuple(args), kwargs), self.node)
         node = self.graph.create_node(op, target, args, kwargs, name=f"v_{self.name.lower()}_")
-        node.meta.update(probe=probe, example=example, op=self.op_index)
+        graph = self.graph_name if self.in_op else None
+        node.meta.update(probe=probe, example=example, op=self.op_index, graph=graph)
         return node
 
     def placeholder(self, like: Value) -> Value:
@@ -73,6 +76,8 @@ class GraphWriter:
     def node(self, x: Value | Sym) -> fx.Node:
         """The node that gives ``x`` when the model runs."""
         if x.node is not None:
+            if isinstance(x, Value):
+                x.node.meta.setdefault("layout", x.layout)
             return x.node
         assert isinstance(x, Value)
         content = x.const if x.const is not None else x.scalars
@@ -85,6 +90,12 @@ class GraphWriter:
                 node = self.emit("call_function", sizes.to_tensor, args, {}, lambda *_: x.meta, x.meta)
             self._materialised[id(content)] = (content, node)
         return self._materialised[id(content)][1]
+
+    def label(self, x: Value, tensor: str) -> None:
+        """Note that ``x`` is this tensor of the file."""
+        if x.node is not None:
+            notes = self.node(x).meta
+            notes["tensors"] = (*notes.get("tensors", ()), tensor)
 
     def guard_rank(self, x: Value) -> None:
         """Make the graph raise unless ``x`` has the rank that was guessed for it."""

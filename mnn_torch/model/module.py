@@ -14,6 +14,7 @@ from ..graph.names import Names
 from ..graph.program import Program
 from ..graph.samples import Outputs
 from ..graph.specs import TensorSpec
+from ..importer.annotate import settle_annotations
 from ..importer.convert import Imported
 from ..ops import state
 from ..support import tracing
@@ -49,9 +50,7 @@ class Model(Program):
         self.batching = imported.batches
         self._example_shapes = imported.example_shapes
         self._define_forward()
-        for program in self.modules():
-            for node in program.graph.nodes if isinstance(program, Program) else ():
-                node.meta.clear()
+        settle_annotations(self, source.net)
         self._structure = structure(self)
 
     @property

@@ -104,7 +104,7 @@ def test_a_subgraph_used_twice_has_one_set_of_weights():
     assert_matches(model(torch.ones(3)), weight**2, 1e-6)
     programs = [module for module in model.modules() if isinstance(module, Program)]
     assert {origin.graph for program in programs for origin in program.origins.values()} == {"level1"}
-    assert not any(node.meta for program in programs for node in program.graph.nodes)
+    assert all(node.meta.keys() == {"annotation"} for program in programs for node in program.graph.nodes)
 
 
 def test_import_runs_no_loop():
