@@ -1,19 +1,31 @@
 """A FlatBuffer to records. Every offset is checked, and the work done is linear in the size of the file."""
 
 import struct
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from . import limits
 from .errors import MNNError
-from .schema import Op, Table, UnknownParameter
+from .schema import ExtraInfo, Net, Op, SubGraphProto, Table, UnknownParameter
 from .slots import PARAMETERS, Kind, Slot, scalar, slots
 
 T = TypeVar("T", bound=Table)
 
 _uint32 = scalar("I").unpack_from
 _int32 = scalar("i").unpack_from
+_CONTAINERS = (Net, SubGraphProto, ExtraInfo)
+"""Tables that only list or label ops, so that a field which we lack changes no op's meaning."""
+
+
+class Layout(NamedTuple):
+    """What the tables that share a vtable hold."""
+
+    size: int
+    present: list[tuple[Slot, int, int]]
+    """Each slot with its offset and that of the slot before it."""
+    unknown: list[str]
+    """The first field that the schema lacks, if there is one."""
 
 
 class Reader:
@@ -24,7 +36,8 @@ class Reader:
         self.size = len(self.data)
         self.bytes_left = limits.MAX_EXPANSION * self.size + limits.EXPANSION_SLACK
         self.ops = self.tables = self.items = 0
-        self.layouts: dict[tuple[type[Table], int], tuple[int, list[tuple[Slot, int, int]]]] = {}
+        self.layouts: dict[tuple[type[Table], int], Layout] = {}
+        self.unknown: list[str] = []
 
     def check(self, start: int, size: int) -> None:
         if start < 0 or start + size > self.size:
@@ -78,14 +91,18 @@ class Reader:
         stored = min(count, size // 2 - 2)
         return struct.unpack_from(f"<{stored}H", self.data, vtable + 4) + (0,) * (count - stored)
 
-    def layout(self, table: type[Table], vtable: int) -> tuple[int, list[tuple[Slot, int, int]]]:
-        """The bytes that a table spans, and its present slots, each with its offset and the one before."""
+    def layout(self, table: type[Table], vtable: int) -> Layout:
         fields = slots(table)
-        offsets = self.offsets(vtable, fields[-1].number + 1 if fields else 0)
+        known = fields[-1].number + 1 if fields else 0
+        offsets = self.offsets(vtable, known)
         present = [(s, offsets[s.number], offsets[s.number - 1]) for s in fields if offsets[s.number]]
         ends = [at + (scalar(s.code).size if s.kind is Kind.SCALAR else 4) for s, at, _ in present]
-        self.layouts[table, vtable] = found = max(ends, default=4), present
-        return found
+        stored = scalar("H").unpack_from(self.data, vtable)[0] // 2 - 2
+        self.spend(2 * max(stored - known, 0))
+        later = enumerate(self.offsets(vtable, stored)[known:], known)
+        unknown = [f"{table.__name__} field {number}" for number, offset in later if offset]
+        found = Layout(max(ends, default=4), present, [] if table in _CONTAINERS else unknown[:1])
+        return self.layouts.setdefault((table, vtable), found)
 
     def vtable(self, at: int) -> int:
         self.check(at, 4)
@@ -94,10 +111,11 @@ class Reader:
     def table(self, table: type[T], at: int, depth: int) -> T:
         self.count(table, depth)
         vtable = self.vtable(at)
-        size, present = self.layouts.get((table, vtable)) or self.layout(table, vtable)
+        size, present, unknown = self.layouts.get((table, vtable)) or self.layout(table, vtable)
         self.check(at, size)
         self.spend(size)
-        values = {}
+        values, start = {}, len(self.unknown)
+        self.unknown += unknown
         for slot, offset, previous in present:
             if slot.kind is Kind.SCALAR:
                 values[slot.name] = slot.element(scalar(slot.code).unpack_from(self.data, at + offset)[0])
@@ -107,7 +125,10 @@ class Reader:
                 self.check(at + previous, 1)
                 number, target = self.data[at + previous], self.follow(at + offset)
                 values[slot.name] = self.parameter(at, number, target, depth + 1)
-        return table(**values)
+        record = table(**values)
+        if len(self.unknown) > start and table not in _CONTAINERS:
+            record.unknown_fields = tuple(dict.fromkeys(self.unknown[start:]))
+        return record
 
     def count(self, table: type[Table], depth: int) -> None:
         self.tables += 1

@@ -17,6 +17,8 @@ from .schema import Net
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
+_MAX_LINKS = 40
+
 
 @dataclass(frozen=True)
 class ModelFile:
@@ -30,6 +32,8 @@ class ModelFile:
     external: bool
     """Whether weights came from a side file."""
     path: Path | None = None
+    side_files: tuple[Path, ...] = ()
+    """Those that were read, with links resolved."""
 
 
 def open_model(source: Source) -> ModelFile:
@@ -48,7 +52,7 @@ def open_model(source: Source) -> ModelFile:
         raise MNNError(f"{name}: {error}") from None
     except OSError as error:
         raise MNNError(f"{name}: cannot be read: {error.strerror or error}") from error
-    return ModelFile(net, name, size, external, path and path.absolute())
+    return ModelFile(net, name, size, external, path and path.absolute(), tuple(side_files.files))
 
 
 def _path(source: Source) -> Path | None:
@@ -109,7 +113,7 @@ def _parse(data: bytes) -> Net:
 
 
 class _SideFiles:
-    """The side files of one model, which must lie in its folder."""
+    """The side files of one model."""
 
     def __init__(self, model: Path | None, stack: ExitStack) -> None:
         self.model, self.stack = model, stack
@@ -123,7 +127,7 @@ class _SideFiles:
         name = external_path or self.model.name + ".weight"
         try:
             if name not in self.paths:
-                self.paths[name] = _confine(self.model, name)
+                self.paths[name] = _locate(self.model, external_path)
             file, length = self.files.get(self.paths[name]) or self.open(self.paths[name])
             if offset + size > length:
                 raise MNNError(
@@ -149,6 +153,27 @@ class _SideFiles:
         self.size += length
         self.files[path] = file, length
         return file, length
+
+
+def _locate(model: Path, external_path: str) -> Path:
+    """The side file beside the model, as in MNN, or else beside a file that the model is a link to."""
+    places = [(name, external_path or name.name + ".weight") for name in _link_chain(model)]
+    found = (place for place in places if os.path.lexists(place[0].parent / place[1]))
+    model, name = next(found, places[0])
+    # The usual name is the user's to link anywhere. Any other is the file's choice, so it is not trusted.
+    return (
+        Path(os.path.realpath(model.parent / name))
+        if name == model.name + ".weight"
+        else _confine(model, name)
+    )
+
+
+def _link_chain(path: Path) -> list[Path]:
+    """``path``, then each path that it leads to through symbolic links."""
+    chain = [path]
+    while chain[-1].is_symlink() and len(chain) < _MAX_LINKS:
+        chain.append(chain[-1].parent / chain[-1].readlink())
+    return chain
 
 
 def _confine(model: Path, name: str) -> Path:

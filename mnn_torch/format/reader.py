@@ -25,6 +25,7 @@ from .schema import (
     Relu6,
     RNNParam,
     Table,
+    TensorDescribe,
     UnknownParameter,
 )
 from .slots import Slot, scalar, slots
@@ -56,7 +57,19 @@ def read(data: bytes | bytearray | memoryview) -> Net:
     net = reader.table(Net, reader.follow(0), 0)
     for op in all_ops(net):
         op.type = _meant_type(op, versioned=net.extra_info is not None)
+    if reader.unknown:
+        _blame_writers(net.oplists, net.extra_tensor_describe)
+        for graph in net.subgraphs:
+            _blame_writers(graph.nodes, graph.extra_tensor_describe)
     return net
+
+
+def _blame_writers(ops: list[Op], descriptions: list[TensorDescribe]) -> None:
+    """A tensor's description, such as its int8 scale, is part of what the op that writes it means."""
+    unknown = {item.index: item.unknown_fields for item in descriptions if item.unknown_fields}
+    for op in ops:
+        for index in unknown.keys() & op.output_indexes:
+            op.unknown_fields += unknown[index]
 
 
 def _meant_type(op: Op, versioned: bool) -> OpType:

@@ -8,7 +8,8 @@ import numpy as np
 from flatbuffers.builder import BuilderSizeError
 
 from .errors import MNNError
-from .schema import Net, Table, UnknownParameter
+from .graphs import label
+from .schema import Net, Op, Table, UnknownParameter
 from .slots import PARAMETERS, Kind, Slot, scalar, slots
 
 _PARAMETER_NUMBERS = {table: number for number, table in PARAMETERS.items()}
@@ -31,6 +32,9 @@ def write(net: Net) -> bytes:
 
 
 def _table(builder: flatbuffers.Builder, record: Table) -> int:
+    if record.unknown_fields:
+        what = label(record) if isinstance(record, Op) else type(record).__name__
+        raise MNNError(f"cannot store {what}: a newer MNN's {record.unknown_fields[0]} would be lost")
     fields = slots(type(record))
     scalars: list[tuple[int, str, Any]] = []
     offsets: list[tuple[int, int]] = []

@@ -54,12 +54,18 @@ def lowers(*kinds: OpType | str) -> Callable[[F], F]:
 
 
 def lowering_for(op: Op) -> Lowering | None:
-    return LOWERINGS.get(op.main.type if _is_custom(op) else op.type)
+    """None also for an op with a field that the schema lacks, since that may change what it computes."""
+    return None if op.unknown_fields else LOWERINGS.get(op.main.type if _is_custom(op) else op.type)
+
+
+def is_supported(op: Op) -> bool:
+    return not op.unknown_fields if op.type == OpType.Input else lowering_for(op) is not None
 
 
 def kind_name(op: Op) -> str:
     """The op's type as messages show it."""
-    return f"{op.type.name}({printable(op.main.type)})" if _is_custom(op) else op.type.name
+    name = f"{op.type.name}({printable(op.main.type)})" if _is_custom(op) else op.type.name
+    return f"{name} with a newer MNN's {op.unknown_fields[0]}" if op.unknown_fields else name
 
 
 def _is_custom(op: Op) -> bool:

@@ -9,7 +9,7 @@ from . import static
 from .builder import Builder
 from .lowerings import tensor_array  # The package fills the registry.
 from .quantized.dispatch import Dispatch
-from .registry import kind_name, lowering_for
+from .registry import is_supported, kind_name, lowering_for
 from .values import Value
 
 
@@ -96,7 +96,7 @@ def unsupported_ops(net: Net, positions: Iterable[int]) -> dict[str, list[str]]:
     pending = [(net.oplists[index], net.tensor_name) for index in positions]
     found = defaultdict(list)
     for op, tensors in pending:
-        if op.type != OpType.Input and lowering_for(op) is None:
+        if not is_supported(op):
             found[kind_name(op)].append(layer_name(op, tensors))
         for name in _subgraph_names(op):
             if graph := subgraphs.pop(name, None):

@@ -137,12 +137,50 @@ def test_external_path_with_a_null(tmp_path):
         open_model(tmp_path / "model.mnn")
 
 
-def test_linked_pair_as_in_a_download_cache(tmp_path):
-    side = save(NET, tmp_path / "blobs/0a1b").rename(tmp_path / "blobs/2c3d")
+@pytest.mark.parametrize(
+    ("model", "side"),
+    [
+        ("work/run7.mnn", "work/run7.mnn.weight"),
+        ("blobs/0a1b", "blobs/2c3d"),
+        ("work/.git/annex/objects/0a/key1/key1", "work/.git/annex/objects/2c/key2/key2"),
+        ("work/latest.mnn", "store/2c3d"),
+    ],
+    ids=["another run", "download cache", "git-annex", "side file alone"],
+)
+def test_links_open_as_in_mnn(model, side, tmp_path):
+    path = tmp_path / "work/latest.mnn"
+    for link, target in ((save(NET, path), tmp_path / side), (path, tmp_path / model)):
+        if link != target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(os.path.relpath(link.rename(target), link.parent))
+    opened = open_model(path)
+    assert opened.net == NET and opened.side_files == ((tmp_path / side).resolve(),)
+    x = {"x": floats(*NET.oplists[0].main.dims)}
+    np.testing.assert_allclose(oracle.run(path, x)["y"], oracle.run(write(NET), x)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [None, "w.bin"])
+def test_a_linked_model_finds_the_side_file_of_its_target(name, tmp_path):
+    side = save(NET, tmp_path / "runs/run7.mnn", name)
+    side.rename(side.with_name(name or side.name))
+    (tmp_path / "best.mnn").symlink_to("runs/run7.mnn")
+    (tmp_path / "latest.mnn").symlink_to("best.mnn")
+    assert open_model(tmp_path / "latest.mnn").net == NET
+
+
+def test_the_side_file_beside_a_link_comes_first_as_in_mnn(tmp_path):
+    side = save(NET, tmp_path / "run7.mnn")
+    (tmp_path / "latest.mnn").symlink_to("run7.mnn")
+    (tmp_path / "latest.mnn.weight").write_bytes(bytes(side.stat().st_size))
+    assert not open_model(tmp_path / "latest.mnn").net.oplists[1].main.weight.any()
+
+
+def test_external_path_in_a_download_cache(tmp_path):
+    side = save(NET, tmp_path / "blobs/0a1b", "w.bin").rename(tmp_path / "blobs/2c3d")
     path = tmp_path / "snapshot/model.mnn"
     path.parent.mkdir()
     path.symlink_to("../blobs/0a1b")
-    link = path.with_name("model.mnn.weight")
+    link = path.with_name("w.bin")
     link.symlink_to("../blobs/2c3d")
     assert open_model(path).net == NET
 

@@ -75,6 +75,9 @@ class ByteEnum(OpenEnum):
 class Table:
     """Base of all records. Two are equal when a file would hold the same values for both."""
 
+    unknown_fields: tuple[str, ...] = ()
+    """Fields that the file holds in this table or beneath it and the schema lacks, as in "Pool field 13"."""
+
     def __init_subclass__(cls) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
             if getattr(cls, name) is EMPTY:
