@@ -118,3 +118,11 @@ def convert(source: str, target: str, *flags: str, framework: str = "ONNX") -> N
     ctypes.CDLL(None).fflush(None)
     if not Path(target).exists():
         raise RuntimeError("the converter wrote no model")
+
+
+def quantize(source: str, target: str, config: str) -> None:
+    """Run MNN's offline quantiser, like :func:`convert` without its wrapper. The paths must be absolute."""
+    import _tools
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        _tools.mnnquant(["mnnquant", source, target, config])

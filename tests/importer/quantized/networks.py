@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mnn_torch.runtime import MNNProcess
+from mnn_torch.runtime import MNNProcess, jobs
 from tests.support import oracle
 
 
@@ -49,12 +49,6 @@ def images(count, size, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, (count, 3, size, size)).astype(np.float32)
 
 
-def _quantize(*paths):
-    import _tools  # Its wrapper in MNN.tools would install telemetry.
-
-    _tools.mnnquant(["mnnquant", *paths])
-
-
 def quantize(network, folder, size, method, samples=None, **settings):
     """The path of ``network`` after MNN's converter and its offline quantiser."""
     from PIL import Image
@@ -70,7 +64,7 @@ def quantize(network, folder, size, method, samples=None, **settings):
     config |= {"path": f"{folder}/images/", "feature_quantize_method": method, "batch_size": 1}
     (folder / "config.json").write_text(json.dumps(config | settings))
     with MNNProcess(timeout=120) as process:
-        process.call(_quantize, *map(str, (source, folder / "int8.mnn", folder / "config.json")))
+        process.call(jobs.quantize, *map(str, (source, folder / "int8.mnn", folder / "config.json")))
     return folder / "int8.mnn"
 
 
