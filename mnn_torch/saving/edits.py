@@ -21,17 +21,21 @@ _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode", "ou
 _WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm)
 
 
+class EditError(MNNError):
+    """The model was changed in a way that its file's graph cannot express."""
+
+
 def check_edits(model: Model) -> set[str]:
     """Raise for an edit that cannot be saved, and name the layers and lone parameters whose width changed."""
     modules = dict(_modules(model))
     if added := next(
         (name for name in modules if name not in model._structure and _is_new(name, model, modules)), None
     ):
-        raise MNNError(f"layer '{added}' was added, and the file's graph has no place for it")
+        raise EditError(f"layer '{added}' was added, and the file's graph has no place for it")
     resized: set[str] = set()
     for name, part in model._structure.items():
         if name not in modules:
-            raise MNNError(f"layer '{name}' was removed")
+            raise EditError(f"layer '{name}' was removed")
         module = modules[name]
         for hook in module._forward_pre_hooks.values():
             if isinstance(hook, _WEIGHT_HOOKS):
@@ -68,7 +72,7 @@ def _check_layer(name: str, part: Part, module: nn.Module) -> Iterator[str]:
         _check_calls(name, part, module)
     elif getattr(module.forward, "__func__", None) not in (part.kind.forward, stock and stock.forward):
         found = parametrize.type_before_parametrizations(module).__name__
-        raise MNNError(
+        raise EditError(
             f"layer '{name}' is now a {found} with another forward, but the file has a {part.kind.__name__}"
         )
     free = _WIDTHS if stock else _COUNTS if part.kind in _PER_CHANNEL else ()
@@ -76,7 +80,7 @@ def _check_layer(name: str, part: Part, module: nn.Module) -> Iterator[str]:
     for key, before in part.settings.items():
         now = getattr(module, key, None)
         if now != before and before == before and key not in free and (key in _GEOMETRY or not replaced):
-            raise MNNError(f"layer '{name}' now has {key}={now!r}, but the file has {before!r}")
+            raise EditError(f"layer '{name}' now has {key}={now!r}, but the file has {before!r}")
     if isinstance(module, RESIZABLE):
         if tuple(module.weight.shape) != part.shapes["weight"]:
             yield name
@@ -90,7 +94,7 @@ def _check_layer(name: str, part: Part, module: nn.Module) -> Iterator[str]:
         # What holds a number for each channel has to follow a layer of another width.
         if not (shape and stored and len(shape) == len(stored) and (free or not name)):
             path = f"{name}.{key}".lstrip(".")
-            raise MNNError(f"parameter '{path}' has the shape {shape}, but the file has {stored}")
+            raise EditError(f"parameter '{path}' has the shape {shape}, but the file has {stored}")
         yield name or key
 
 
@@ -98,4 +102,4 @@ def _check_calls(name: str, part: Part, module: fx.GraphModule) -> None:
     for node, now, before in zip(module.graph.nodes, calls(module), (*part.calls, None), strict=False):
         if now != before:
             place = f"{name}.{node.target if node.op == 'call_module' else node.name}".lstrip(".")
-            raise MNNError(f"the graph was edited at '{place}'; only weights can be saved")
+            raise EditError(f"the graph was edited at '{place}'; only weights can be saved")

@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,9 +28,8 @@ from ..importer.quantized.store import is_int8_layer, store_int8_layer
 from ..model.module import Model
 from ..model.provenance import field_at, op_at
 from .edits import RESIZABLE
+from .storage import Storage, Storages, storage_for
 from .widths import widths, with_cast_scales, with_count, with_wider_reshapes, with_widths
-
-Storage = Literal["original", "float32", "fp16", 2, 3, 4, 5, 6, 7, 8] | None
 
 
 class Weight(NamedTuple):
@@ -56,7 +55,7 @@ def gathered(tensor: Tensor) -> Tensor:
     return getattr(tensor, "full_tensor", tensor.detach)()
 
 
-def updated_net(model: Model, resized: set[str], storage: Storage) -> Net:
+def updated_net(model: Model, resized: set[str], storages: Storages) -> Net:
     """The model's file with its current weights."""
     source = model.source.net
     subgraphs = [replace(graph, nodes=list(graph.nodes)) for graph in source.subgraphs]
@@ -70,6 +69,7 @@ def updated_net(model: Model, resized: set[str], storage: Storage) -> Net:
             layer = weights[0].name.rpartition(".")[0]
             op, had_bias = op_at(source, weights[0].origin), "bias" in model._structure[layer].shapes
             is_resized = (layer or weights[0].name) in resized
+            storage = storage_for(storages, weights[0].name)
             op = _updated_op(op, weights, graph or net, storage, is_resized, had_bias)
         except MNNError as error:
             raise MNNError(f"layer '{weights[0].name.removesuffix('.weight')}': {error}") from error

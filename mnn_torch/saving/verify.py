@@ -1,6 +1,7 @@
 """Importing what is about to be saved, to check it against the model and to measure any rounding."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,14 +15,16 @@ from ..format.weights import storage
 from ..model.loading import import_file
 from ..model.module import Model
 from ..model.provenance import op_at
-from .edits import hooked_layers
+from .edits import EditError, hooked_layers
 from .records import weights_of
 from .report import SavedWeight
 
 _ROUNDING = 1e-6
 
 
-def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight, ...], float]:
+def verify(
+    model: Model, net: Net, resized: set[str], given: Sequence[Tensor] | None
+) -> tuple[tuple[SavedWeight, ...], float]:
     """Raise if ``net`` is not the model. Returns the rounded weights, and their error in the outputs."""
     blame = f"after the change of width in '{', '.join(sorted(resized))}', " if resized else ""
     try:
@@ -44,7 +47,7 @@ def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight
 
     saved.to(model._anchor)
     try:
-        inputs = model.example_inputs()
+        inputs = model.example_inputs() if given is None else tuple(given)
         expected = _outputs(model, inputs)
     except (MNNError, RuntimeError, ValueError) as failure:
         raise MNNError(f"{blame}the model does not run: {failure}") from failure
@@ -55,7 +58,7 @@ def verify(model: Model, net: Net, resized: set[str]) -> tuple[tuple[SavedWeight
     if hooked:
         saved.load_state_dict(current, strict=False)
         if not resized and max(map(relative_error, _outputs(saved, inputs), expected)) > allowed:
-            raise MNNError(
+            raise EditError(
                 f"a forward hook on '{', '.join(hooked[:5])}' changes the result, and no file can hold it"
             )
     return tuple(rounded), error if rounded else 0.0
@@ -77,4 +80,4 @@ def _check_constants(model: Model, saved: Model, resized: bool) -> None:
         # Whatever narrower type the model has been cast to, it still agrees this far.
         ours, theirs = buffer.cpu().double(), other.to(buffer.dtype).double()
         if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 2**-7, 2**-24, equal_nan=True):
-            raise MNNError(f"the constant '{name}' was changed; only parameters can be saved")
+            raise EditError(f"the constant '{name}' was changed; only parameters can be saved")

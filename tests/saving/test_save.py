@@ -15,7 +15,7 @@ import mnn_torch
 from mnn_torch import cli
 from mnn_torch.format import open_model
 from mnn_torch.format.weights import storage
-from mnn_torch.saving import atomic
+from mnn_torch.saving import packing
 from tests.importer.test_corpus import READS_STALE_MEMORY
 from tests.saving.steps import X, assert_mnn_agrees, head_of, layer_named, tune
 from tests.support import corpus, oracle
@@ -107,7 +107,7 @@ def test_weights_beyond_fp16_stay_float32(classifier, tmp_path):
 
 
 def test_a_large_model_gets_a_side_file(classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(atomic, "_LARGEST_INLINE", 100)
+    monkeypatch.setattr(packing, "_LARGEST_INLINE", 100)
     mnn_torch.save(model := tune(mnn_torch.load(classifier())), tmp_path / "m.mnn")
     assert (tmp_path / "m.mnn.weight").stat().st_size > 100
     assert_mnn_agrees(model, tmp_path / "m.mnn")
