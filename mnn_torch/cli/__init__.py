@@ -1,6 +1,8 @@
 """The ``mnn-torch`` command. A subcommand imports torch only when it runs, so that ``--help`` is quick."""
 
 import argparse
+import codecs
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ _COMMANDS = (inspect, run, compare, weights, pack, export, demo)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand. The status is 0 on success, 1 when a check fails and 2 on any error."""
+    _allow_any_text()
     parser = argparse.ArgumentParser(prog="mnn-torch", description="Work with MNN models through PyTorch.")
     parser.add_argument("--version", action="version", version=f"mnn-torch {version('mnn-torch')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -33,3 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _allow_any_text() -> None:
+    """Under a legacy code page, print a table's rule as dashes and the rest of what it lacks as escapes."""
+
+    def substitute(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        text = error.object[error.start : error.end].replace("\N{BOX DRAWINGS LIGHT HORIZONTAL}", "-")
+        return text.encode("ascii", "backslashreplace").decode(), error.end
+
+    codecs.register_error("mnn_torch", substitute)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="mnn_torch")

@@ -28,7 +28,7 @@ def main(args: argparse.Namespace) -> int:
 
     if args.plot:
         require("plot", "matplotlib")
-        check_not_overwritten(args.plot, args.model, *args.inputs, *filter(None, [args.against]))
+        check_not_overwritten(args.plot, *args.inputs, models=[args.model, args.against or args.model])
     inputs = read_inputs(load(args.model).input_specs, args.inputs, args) if args.inputs else None
     result = compare(args.model, inputs, against=args.against, tolerance=args.tolerance)
     if args.plot:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..data import PHOTO, UPSCALER
+from .options import check_not_overwritten
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,6 +25,7 @@ def main(args: argparse.Namespace) -> None:
 
     from ..model.loading import load
 
+    check_not_overwritten(args.output, PHOTO, UPSCALER)
     model = load(UPSCALER)
     print(f"Imported {UPSCALER.name}: {sum(p.numel() for p in model.parameters()):,} parameters")
     photo = Image.open(PHOTO)

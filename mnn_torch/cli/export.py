@@ -28,7 +28,7 @@ def main(args: argparse.Namespace) -> None:
     from ..model.loading import load
     from .input_files import read_inputs
 
-    check_not_overwritten(args.output, args.model, *args.inputs)
+    check_not_overwritten(args.output, *args.inputs, models=[args.model])
     model = load(args.model, outputs=args.tensor)
     given = read_inputs(model.input_specs, args.inputs, args) if args.inputs else None
     inputs = [given[spec.name] for spec in model.input_specs] if given else None

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,42 +21,62 @@ _MODES = {1: "RGB", 3: "RGB", 4: "RGBA"}
 _DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
+class _Item(NamedTuple):
+    """An array or a picture, and the input that its file names it for."""
+
+    path: str
+    name: str | None
+    content: np.ndarray | Image.Image
+
+
 def read_inputs(
     specs: Sequence[TensorSpec], paths: Sequence[str], options: argparse.Namespace
 ) -> dict[str, Tensor]:
     """Inputs by name. A ``.npz`` gives the ones it names, and other files fill the rest in order.
 
-    Several files for a model's only input are joined into a batch.
+    Several files for one input are joined into a batch: any for a model's only input, or those that name it.
     """
-    named: dict[str, Tensor] = {}
-    unnamed: list[tuple[str, np.ndarray | Image.Image]] = []
-    by_name = {spec.name: spec for spec in specs}
-    for path in paths:
-        content = _read(path)
-        if not isinstance(content, dict):
-            unnamed.append((path, content))
-        elif content.keys() & by_name.keys():
-            named |= {
-                name: _from_array(path, x, by_name[name]) for name, x in content.items() if name in by_name
-            }
-        elif len(content) == 1 or all(name.startswith("arr_") for name in content):
-            unnamed += [(path, array) for array in content.values()]
-        else:
-            raise InputError(f"{path}: holds {', '.join(content)}, but the inputs are {', '.join(by_name)}")
+    given = [item for path in paths for item in _items(path, [spec.name for spec in specs])]
     adjusts = options.mean != [[0]] or options.normal != [[1]] or options.bgr or options.size
-    if adjusts and not any(isinstance(content, Image.Image) for _, content in unnamed):
+    if adjusts and not any(isinstance(item.content, Image.Image) for item in given):
         raise InputError("--mean, --normal, --bgr and --size apply to images; arrays are passed as they are")
-    remaining = [spec for spec in specs if spec.name not in named]
-    if len(specs) == len(remaining) == 1 and len(unnamed) > 1:
-        samples = [_convert(path, content, specs[0], options) for path, content in unnamed]
-        if any(x.shape[1:] != samples[0].shape[1:] or x.ndim < 2 for x in samples):
-            shapes = [list(x.shape) for x in samples]
-            raise InputError(f"cannot make one batch of shapes {shapes}; for images, see --size")
-        return {specs[0].name: torch.cat(samples)}
+    groups = {spec.name: [x for x in given if x.name == spec.name or len(specs) == 1] for spec in specs}
+    unnamed = [item for item in given if item.name is None and len(specs) != 1]
+    remaining = [group for group in groups.values() if not group]
     if len(unnamed) != len(remaining):
-        count = len(named) + len(unnamed)
+        count = len(specs) - len(remaining) + len(unnamed)
         raise InputError(f"expected {len(specs)} inputs ({', '.join(map(describe, specs))}), got {count}")
-    return named | {s.name: _convert(*item, s, options) for s, item in zip(remaining, unnamed, strict=True)}
+    for group, item in zip(remaining, unnamed, strict=True):
+        group.append(item)
+    if len(counts := {len(group) for group in groups.values()} - {1}) > 1:
+        raise InputError(f"cannot make one batch: the inputs come in {sorted(counts)} files each")
+    return {spec.name: _batch(groups[spec.name], spec, options, len(specs) == 1) for spec in specs}
+
+
+def _items(path: str, names: Sequence[str]) -> list[_Item]:
+    content = _read(path)
+    if not isinstance(content, dict):
+        return [_Item(path, None, content)]
+    if content.keys() & names:
+        return [_Item(path, name, array) for name, array in content.items() if name in names]
+    if len(content) == 1 or all(name.startswith("arr_") for name in content):
+        return [_Item(path, None, array) for array in content.values()]
+    raise InputError(f"{path}: holds {', '.join(content)}, but the inputs are {', '.join(names)}")
+
+
+def _batch(items: Sequence[_Item], spec: TensorSpec, options: argparse.Namespace, alone: bool) -> Tensor:
+    first, *rest = samples = [_convert(item.path, item.content, spec, options) for item in items]
+    has_batch = spec.shape[:1] == (1,)
+    # Each file repeats what the samples share, such as a table or a setting.
+    if not rest or (not alone and not has_batch and all(torch.equal(x, first) for x in rest)):
+        return first
+    is_picture = any(isinstance(item.content, Image.Image) for item in items)
+    if first.ndim < (4 if is_picture else 1 if has_batch else 2):
+        raise InputError(f"cannot make one batch: input {describe(spec)} has no axis for samples")
+    if any(x.shape[1:] != first.shape[1:] or x.ndim != first.ndim for x in rest):
+        shapes = [list(x.shape) for x in samples]
+        raise InputError(f"cannot make one batch of shapes {shapes}; for images, see --size")
+    return torch.cat(samples)
 
 
 def open_photo(path: str | Path) -> Image.Image:
@@ -64,10 +85,21 @@ def open_photo(path: str | Path) -> Image.Image:
         image = ImageOps.exif_transpose(file)
     # Pillow's own conversion would clip deep grey instead of scaling it. It opens 16-bit PGM as "I".
     if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        deep = np.asarray(image)
+        grey = Image.fromarray((deep >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            grey.putalpha(Image.fromarray(deep != image.info["transparency"]))
+        return grey
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no fixed range; scale them and save a .npy file")
-    return image.convert("RGBA") if image.mode == "P" else image
+    return image.convert("RGBA") if image.has_transparency_data else image
+
+
+def _pixels(image: Image.Image, mode: str) -> Tensor:
+    """A model that takes no alpha sees a transparent picture as viewers show it, on white."""
+    if mode == "RGB" and image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return torch.from_numpy(np.array(image.convert(mode)))
 
 
 def _read(path: str) -> np.ndarray | dict[str, np.ndarray] | Image.Image:
@@ -132,5 +164,5 @@ def _from_image(path: str, image: Image.Image, spec: TensorSpec, options: argpar
         dtype=spec.dtype,
         output_layout="NHWC" if last else "NCHW",
     )
-    batch = process(torch.from_numpy(np.array(image.convert(_MODES[channels])))[None])
+    batch = process(_pixels(image, _MODES[channels])[None])
     return batch if len(spec.shape) == 4 else batch[0]

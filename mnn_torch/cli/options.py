@@ -1,9 +1,13 @@
 """Arguments that several subcommands share."""
 
 import argparse
+import itertools
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..format.errors import MNNError
+from ..format.files import side_file_paths
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +23,21 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help=text)
 
 
-def check_not_overwritten(output: str, *inputs: str) -> None:
-    if any(Path(output).resolve() == Path(path).resolve() for path in inputs):
-        raise MNNError(f"{output}: writing there would overwrite an input; choose another output")
+def check_not_overwritten(output: str | Path, *inputs: str | Path, models: Sequence[str] = ()) -> None:
+    """Refuse an output that is, under any name, one of ``inputs`` or ``models`` or a model's side file."""
+    if not os.path.exists(output):
+        return
+    side_files = (path for model in models for path in side_file_paths(Path(model)))
+    for path in itertools.chain(inputs, models, side_files):
+        if os.path.exists(path) and os.path.samefile(output, path):
+            raise MNNError(f"{output}: writing there would overwrite an input, {path}; choose another output")
+
+
+def check_saving(output: str, model: str, *inputs: str) -> None:
+    """The same for a model and its side file, which may replace the model that they were made from."""
+    in_place = os.path.realpath(output) == os.path.realpath(model)
+    for path in (output, f"{output}.weight"):
+        check_not_overwritten(path, *inputs, models=[] if in_place else [model])
 
 
 def _numbers(text: str) -> list[float]:

@@ -1,11 +1,11 @@
-"""Put weights from a .safetensors file into a model's graph."""
+"""Put weights from a .safetensors file or a torch checkpoint into a model's graph."""
 
 import argparse
 import difflib
 from typing import TYPE_CHECKING, Any
 
 from ..format.errors import MNNError, printable
-from .options import check_not_overwritten
+from .options import check_saving
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="the .mnn file that gives the graph")
     parser.add_argument(
-        "tensors", metavar="WEIGHTS", help="a .safetensors file with some or all of its weights"
+        "tensors",
+        metavar="WEIGHTS",
+        help="a .safetensors file or a saved state_dict, with some or all of its weights",
     )
     parser.add_argument("output", metavar="OUT.mnn")
     choices = ("original", "float32", "fp16", *map(str, range(2, 9)))
@@ -24,18 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
     from ..model.loading import load
     from ..saving import save
+    from .checkpoints import read_checkpoint
 
-    check_not_overwritten(args.output, args.tensors)
+    check_saving(args.output, args.model, args.tensors)
     model = load(args.model)
-    try:
-        tensors = load_file(args.tensors)
-    except SafetensorError as error:
-        raise MNNError(f"{args.tensors}: not a readable safetensors file: {error}") from error
+    tensors = read_checkpoint(args.tensors)
     known = list(model.state_dict())
     for name in tensors:
         if name not in known:

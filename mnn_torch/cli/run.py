@@ -26,7 +26,7 @@ def main(args: argparse.Namespace) -> None:
     from ..model.loading import load
     from .input_files import read_inputs
 
-    check_not_overwritten(args.output, args.model, *args.inputs)
+    check_not_overwritten(args.output, *args.inputs, models=[args.model])
     device = torch.device(args.device)
     if device.type != "cpu" and device.type != getattr(
         torch.accelerator.current_accelerator(True), "type", None

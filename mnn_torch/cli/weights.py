@@ -17,10 +17,11 @@ def main(args: argparse.Namespace) -> None:
 
     from ..model.loading import load
     from ..saving.atomic import replacing
+    from ..support.sizes import own_copy
 
-    check_not_overwritten(args.output, args.model)
+    check_not_overwritten(args.output, models=[args.model])
     state = load(args.model).state_dict()
     with replacing(Path(args.output)) as file:
-        file.write(save({name: x.contiguous() for name, x in state.items()}))
+        file.write(save({name: own_copy(x) for name, x in state.items()}))
     count = sum(x.numel() for x in state.values())
     print(f"Wrote {printable(args.output, 1000)}: {len(state)} tensors, {count:,} numbers")

@@ -11,7 +11,7 @@ from . import limits
 from .errors import MNNError, printable
 from .external import inline
 from .foreign import HEAD, download_stub, foreign_format
-from .graphs import check_graphs, check_weight_total
+from .graphs import all_ops, check_graphs, check_weight_total
 from .reader import read
 from .schema import Net
 
@@ -53,6 +53,16 @@ def open_model(source: Source) -> ModelFile:
     except OSError as error:
         raise MNNError(f"{name}: cannot be read: {error.strerror or error}") from error
     return ModelFile(net, name, size, external, path and path.absolute(), tuple(side_files.files))
+
+
+def side_file_paths(path: Path) -> set[Path]:
+    """Where the side files of the model at ``path`` are, without reading them. Empty for a bad model."""
+    try:
+        ops = all_ops(read(_contents(path)))
+        names = {op.external_path for op in ops if len(getattr(op.main, "external", ())) > 1}
+        return {_locate(path, name) for name in names}
+    except MNNError:
+        return set()
 
 
 def _path(source: Source) -> Path | None:
