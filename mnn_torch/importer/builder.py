@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..ops.layout import Layout, convert_tensor
 from ..support import sizes
-from . import limits, probe
+from . import folding, limits, probe
 from .probe import Probe, ProbeError
 from .values import Scalar, Stored, Sym, Value, operands, substitute
 from .writer import Context, GraphWriter
@@ -289,18 +289,15 @@ class Builder(GraphWriter):
     ) -> list[Tensor] | None:
         if isinstance(target, str) or not all(isinstance(x, Value) and x.const is not None for x in given):
             return None
-        size = sum(item.numel() for item in examples)
-        if size > limits.MAX_CONSTANT_ELEMENTS + sum(x.meta.numel() for x in given):
+        size, read = sum(item.numel() for item in examples), sum(x.meta.numel() for x in given)
+        if size > limits.MAX_CONSTANT_ELEMENTS + read:
             raise ValueError(
                 f"a constant of {size:,} elements is past the limit of {limits.MAX_CONSTANT_ELEMENTS:,}"
             )
-        if size > limits.SHORT_ELEMENTS and (
-            size > limits.FOLD_ELEMENTS
-            or self.context.folded > limits.FOLD_BUDGET
-            or any(x.learned for x in given)
-        ):
+        work = folding.cost(self.op.type, read, size)
+        if not folding.is_worthwhile(work, size, self.context.folded, any(x.learned for x in given)):
             return None
-        self.context.folded += size
+        self.context.folded += int(work)
         args, kwargs = substitute((args, kwargs), lambda x: x.const)
         result = target(*args, **kwargs)
         return [result] if isinstance(result, Tensor) else list(result)

@@ -107,10 +107,10 @@ def _finish(
     b = walk.b
     b.name = "output"
     values = [as_tensor(b, x) for x in values]
-    nodes = []
-    for x in values:
-        node = b.node(x)
-        function = sizes.own_copy if _reaches_state(node) else sizes.contiguous
+    results = [b.node(x) for x in values]
+    nodes, views = [], _views_of_state(b.graph)
+    for x, node in zip(values, results, strict=True):
+        function = sizes.own_copy if node in views else sizes.contiguous
         nodes.append(b.emit("call_function", function, (node,), {}, probe.meta_like, x.meta))
     parts = b.finish(tuple(nodes), *PASSES, follow_widths)
     plan = BatchPlan()
@@ -132,11 +132,13 @@ def _finish(
     )
 
 
-def _reaches_state(node: torch.fx.Node) -> bool:
-    """Whether the node may be a view of a parameter or buffer, which the caller must not be handed."""
-    while node.op == "call_function" and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return node.op == "get_attr"
+def _views_of_state(graph: torch.fx.Graph) -> set[torch.fx.Node]:
+    """The nodes that may be a view of a parameter or buffer, which the caller must not be handed."""
+    views: set[torch.fx.Node] = set()
+    for node in graph.nodes:
+        if node.op == "get_attr" or (node.op == "call_function" and views & {*node.all_input_nodes[:1]}):
+            views.add(node)
+    return views
 
 
 def _shapes_at_other_sizes(

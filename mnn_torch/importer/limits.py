@@ -15,8 +15,8 @@ MAX_RANDOM_WEIGHTS = 2**29
 FOLD_ELEMENTS = 2**20
 """A larger constant is computed on each call instead of being kept."""
 
-FOLD_BUDGET = 2**26
-"""After this many folded elements in all, only short constants are folded."""
+FOLD_BUDGET = 2**27
+"""The work that folding may take in all, counted in elements. Past it only short constants are folded."""
 
 SHORT_ELEMENTS = 64
 """The longest tensor that is followed as Python numbers."""

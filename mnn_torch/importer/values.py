@@ -50,6 +50,11 @@ class Value:
         return self.meta.ndim
 
     @property
+    def has_open_rank(self) -> bool:
+        """Whether data may decide the rank. Then a guess is worth little, and lowerings do without one."""
+        return self.guard is not None and not self.exact
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.meta.dtype
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from ..format.interface import is_snapshot
 from ..format.schema import Net, Op, SubGraphProto
 from ..graph.names import Names
 from ..graph.origins import Origin
@@ -32,6 +33,10 @@ class Context:
     imports: Counter[str] = field(default_factory=Counter)
     shared: dict[tuple[Origin, tuple[int, ...]], nn.Parameter] = field(default_factory=dict)
     """The parameters of subgraphs, which are the same wherever a subgraph is used."""
+
+    @cached_property
+    def is_snapshot(self) -> bool:
+        return is_snapshot(self.net)
 
     @cached_property
     def subgraphs(self) -> dict[str, SubGraphProto]:

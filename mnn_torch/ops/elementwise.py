@@ -72,6 +72,17 @@ def exp(x: Tensor) -> Tensor:
     return torch.exp(x.clamp(-87, 87))
 
 
+def clamp(x: Tensor, low: float, high: float) -> Tensor:
+    """``torch.clamp`` for finite bounds that the type of ``x`` may not hold: they stop at its largest number.
+
+    >>> clamp(torch.tensor([-1, torch.inf]).half(), 0, 1e9).tolist()
+    [0.0, 65504.0]
+    """
+    largest = torch.finfo(x.dtype).max
+    low, high = [end if math.isinf(end) else min(max(end, -largest), largest) for end in (low, high)]
+    return x.clamp(low, high)
+
+
 def softplus(x: Tensor) -> Tensor:
     return F.softplus(x)
 

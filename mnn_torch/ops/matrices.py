@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..support.sizes import maximum
 from .reduction import widen
 
 _SWEEPS = 5
@@ -43,9 +42,22 @@ def determinant_by_elimination(x: Tensor) -> Tensor:
 def svd(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """``w, u, vt`` with ``x == u * w @ vt``. There is a singular value per column, largest first."""
     rows, columns = x.shape
-    tall = F.pad(widen(x), (0, 0, 0, maximum(columns - rows, 0)))
-    u, w, vt = torch.linalg.svd(tall, full_matrices=False) if _has_lapack(x) else svd_by_rotations(tall)
-    return w.to(x.dtype), u[:rows].to(x.dtype), vt.to(x.dtype)
+    matrix = widen(x)
+    if rows >= columns:
+        u, w, vt = _tall_svd(matrix)
+        return w.to(x.dtype), u.to(x.dtype), vt.to(x.dtype)
+    # The singular values past the rows are all 0, and equal ones have no gradient. So their vectors are
+    # found apart, and move only as far as they must to stay orthogonal to the others.
+    v, w, ut = _tall_svd(matrix.T)
+    rest = _tall_svd(F.pad(v.detach().T, (0, 0, 0, columns - rows)))[2][rows:]
+    overlap = rest @ v
+    vt = torch.cat([v.T, rest - (overlap - overlap.detach()) @ v.T])
+    extra = (0, columns - rows)
+    return F.pad(w, extra).to(x.dtype), F.pad(ut.T, extra).to(x.dtype), vt.to(x.dtype)
+
+
+def _tall_svd(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.linalg.svd(x, full_matrices=False) if _has_lapack(x) else svd_by_rotations(x)
 
 
 def svd_by_rotations(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,6 +11,17 @@ from ..support import sizes
 from ..support.sizes import Number
 
 
+def shape_of(x: Tensor, start: int | None = None, end: int | None = None) -> Tensor:
+    """``x.shape[start:end]`` as an int32 vector."""
+    dims = x.shape[start:end]
+    return sizes.to_tensor(x, dims, [len(dims)], torch.int32) if dims else x.new_zeros(0, dtype=torch.int32)
+
+
+def count_of(x: Tensor, axes: bool) -> Tensor:
+    """The number of axes, or else of elements, as an int32 scalar."""
+    return x.new_full((), x.ndim if axes else x.numel(), dtype=torch.int32)
+
+
 def reshape_keeping_zeros(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Reshape, where 0 stands for the size that ``x`` has on that axis."""
     return x.reshape(

@@ -23,7 +23,19 @@ def stft(signal: Tensor, step: int, window: Tensor, onesided: bool = True) -> Te
     frames = parts.unfold(1, length, step) * widen(window)
     real = frames[:, :, 0]
     if parts.shape[2] == 1 and onesided:
-        return torch.view_as_real(torch.fft.rfft(real)).to(signal.dtype)
+        return _off_zero(torch.view_as_real(torch.fft.rfft(real)).to(signal.dtype))
     imaginary = frames[:, :, 1] if parts.shape[2] == 2 else torch.zeros_like(real)
     spectrum = torch.view_as_real(torch.fft.fft(torch.view_as_complex(torch.stack([real, imaginary], -1))))
-    return (spectrum[:, :, : length // 2 + 1] if onesided else spectrum).to(signal.dtype)
+    return _off_zero((spectrum[:, :, : length // 2 + 1] if onesided else spectrum).to(signal.dtype))
+
+
+def _off_zero(spectrum: Tensor) -> Tensor:
+    """Put one rounding error of its frame in place of each real part that cancelled to exactly 0.
+
+    MNN's transform leaves such noise, and converted models rely on it: their phase is ``atan(im / re)``.
+    """
+    values = spectrum.detach()
+    largest = values.abs().amax((2, 3), keepdim=True)
+    noise = (largest * torch.finfo(widen(values).dtype).eps / 2).clamp(min=torch.finfo(spectrum.dtype).tiny)
+    real = spectrum[..., :1]
+    return torch.cat([torch.where((real == 0) & (largest > 0), real + noise, real), spectrum[..., 1:]], -1)

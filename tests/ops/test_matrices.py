@@ -37,3 +37,18 @@ def test_svd_with_repeated_values(x):
     u, w, vt = matrices.svd_by_rotations(x)
     assert_close(w, torch.linalg.svdvals(x))
     assert_close(u * w @ vt, x)
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (2, 3), (2, 5), (3, 8)])
+def test_a_wide_svd_has_gradients(shape):
+    x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    rows, columns = shape
+
+    def unsigned(x):
+        w, u, vt = matrices.svd(x)
+        return w, u.square(), vt[:rows].square(), vt[rows:].T @ vt[rows:]
+
+    w, u, vt = matrices.svd(x)
+    assert_close(u * w @ vt, x)
+    assert_close(vt @ vt.T, torch.eye(columns, dtype=x.dtype))
+    assert torch.autograd.gradcheck(unsigned, x)

@@ -204,6 +204,8 @@ def clip(b: Builder, p: Relu6 | None, x: Value) -> Value:
         return b.map(torch.clamp, x, int(max(low, limits.min)), int(min(high, limits.max)))
     # An open end is stored as the largest float32, which float16 cannot hold.
     low, high = (end * torch.inf if abs(end) > 3e38 else end for end in (low, high))
+    if any(torch.finfo(torch.float16).max < abs(end) < torch.inf for end in (low, high)):
+        return b.map(ops.clamp, x, low, high)
     return b.map(F.hardtanh if low < high else torch.clamp, x, low, high)
 
 

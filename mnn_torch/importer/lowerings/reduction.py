@@ -32,6 +32,11 @@ _ON_SIZES: dict[ReductionType, Callable[..., Any]] = {
 @lowers(OpType.Reduction)
 def reduction(b: Builder, p: ReductionParam, x: Value, given: Value | None = None) -> Value:
     axes: list[Any] | None = list(p.dim) or (b.ints(given) if given else None)
+    if x.has_open_rank:
+        rank = 0 if axes is None and not p.keep_dims else None
+        return b.call(
+            ops.reduce, x, p.operation.name.lower(), axes, p.keep_dims, probe=probe_reduce, rank=rank
+        )
     if axes and not any(isinstance(axis, Sym) for axis in axes):
         # MNN passes over axes that the tensor lacks, which old converters wrote.
         axes = sorted({ops.positive_axis(axis, x.rank) for axis in axes if axis < x.rank})

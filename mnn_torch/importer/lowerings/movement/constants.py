@@ -14,7 +14,8 @@ from ...values import Value
 def const(b: Builder, p: Blob) -> Value:
     data = blob_array(p)
     x = b.stored_constant(data, layout_of(p.data_format))
-    return b.as_weight(x) if b.op.type == OpType.TrainableParam or _looks_learned(data) else x
+    declared = b.op.type == OpType.TrainableParam or b.context.is_snapshot
+    return b.as_weight(x) if declared or _looks_learned(data) else x
 
 
 def _looks_learned(data: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 
 import torch
 
@@ -34,19 +35,35 @@ def identity(b: Builder, p: object, first: Value, *rest: Value) -> tuple[Value, 
 @lowers(OpType.Shape)
 def shape(b: Builder, p: object, x: Value) -> Value:
     layout = layout_of(b.op.default_dimention_format)
+    start, end = (
+        (p.start if p.has_start else None, p.end if p.has_end else None)
+        if isinstance(p, ShapeParam)
+        else (None, None)
+    )
+    channels_last = x.layout == "NC4HW4" and layout == "NHWC"
+    if x.has_open_rank and not channels_last:
+        # The result stays marked as a guess, since its length is one.
+        return b.call(ops.shape_of, x, start, end).tagged(layout)
     dims = b.sizes(x)
-    if x.layout == "NC4HW4" and layout == "NHWC":
+    if channels_last:
         batch, channels, height, width, *_ = *dims, 1, 1, 1, 1
         dims = [batch, height, width, channels]
-    if isinstance(p, ShapeParam):
-        dims = dims[p.start if p.has_start else None : p.end if p.has_end else None]
-    return b.from_ints(dims).tagged(layout)
+    return b.from_ints(dims[start:end]).tagged(layout)
 
 
 @lowers(OpType.Rank, OpType.Size)
 def count(b: Builder, p: object, x: Value) -> Value:
-    number = x.rank if b.op.type == OpType.Rank else product(b, b.sizes(x))
-    return b.from_ints([number], ()).tagged(layout_of(b.op.default_dimention_format))
+    layout, axes = layout_of(b.op.default_dimention_format), b.op.type == OpType.Rank
+    if x.has_open_rank:
+        return b.call(ops.count_of, x, axes, rank=0).tagged(layout)
+    return b.from_ints([x.rank if axes else product(b, b.sizes(x))], ()).tagged(layout)
+
+
+def _with_open_shape(b: Builder, function: Callable[..., torch.Tensor], x: Value, target: Value) -> Value:
+    """``function(x, shape)`` for a shape whose length is only known when the model runs."""
+    ones = [1] * target.meta.numel()
+    dims = b.emit("call_method", "tolist", (b.call(torch.flatten, target),), {}, lambda _: ones, ones)
+    return b.with_guessed_rank(b.call(function, x, Sym(dims, ones, exact=False), rank=len(ones)))  # type: ignore[arg-type]
 
 
 def product(b: Builder, factors: list[Scalar]) -> Scalar:
@@ -57,13 +74,17 @@ def product(b: Builder, factors: list[Scalar]) -> Scalar:
 def reshape(b: Builder, p: Reshape | QuantizedReshape | None, x: Value, target: Value | None = None) -> Value:
     if target is None and p is None:
         raise ValueError("it has no shape, neither stored nor as an input")
-    dims = b.ints(target) if target else list(p.dims if p else ())
     through_nhwc = x.layout == "NC4HW4" and (p is None or getattr(p, "dim_type", None) == DataFormat.NHWC)
+    if target and target.has_open_rank and not through_nhwc:
+        function = torch.reshape if target.layout == "NHWC" else ops.reshape_keeping_zeros
+        return _with_open_shape(b, function, x, target)
+    dims = b.ints(target) if target else list(p.dims if p else ())
     if through_nhwc and target and len(dims) > 2:
         dims = [dims[0], dims[-1], *dims[1:-1]]
     # A shape that is tagged NHWC comes from TensorFlow, where 0 means 0.
     if target is None or target.layout != "NHWC":
-        if any(isinstance(size, Sym) and not size.exact for size in dims) and not through_nhwc:
+        from_data = any(isinstance(size, Sym) and not size.exact for size in dims)
+        if (from_data or (x.has_open_rank and 0 in dims)) and not through_nhwc:
             return b.call(ops.reshape_keeping_zeros, x, dims, rank=len(dims))
         dims = [b.sizes(x)[axis] if size == 0 and axis < x.rank else size for axis, size in enumerate(dims)]
     if not through_nhwc:
@@ -145,15 +166,20 @@ def tile(b: Builder, p: object, x: Value, multiples: Value) -> Value:
 
 @lowers(OpType.BroadcastTo)
 def broadcast_to(b: Builder, p: object, x: Value, target: Value) -> Value:
+    from_the_front = isinstance(p, Axis) and p.axis
+    if target.has_open_rank and not from_the_front:
+        return _with_open_shape(b, ops.expand, x, target)
     dims = b.ints(target)
-    if isinstance(p, Axis) and p.axis:
+    if from_the_front:
         # TensorFlow's Select lines a vector up with the first axis instead of the last.
         x = _unsqueeze(b, x, list(range(x.rank, len(dims))))
-    return b.move(ops.expand, x, dims, rank=max(x.rank, len(dims)))
+    return b.move(ops.expand, x, dims, rank=None if x.guard else max(x.rank, len(dims)))
 
 
 @lowers(OpType.Fill)
 def fill(b: Builder, p: object, target: Value, value: Value) -> Value:
+    if target.has_open_rank:
+        return _with_open_shape(b, ops.fill, value, target)
     dims = b.ints(target)
     return b.move(ops.fill, value, dims, rank=len(dims))
 

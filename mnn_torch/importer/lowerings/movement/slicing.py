@@ -32,7 +32,9 @@ def split(b: Builder, p: Slice, x: Value, lengths: Value | None = None) -> tuple
 
 @lowers(OpType.Unpack)
 def unpack(b: Builder, p: Axis, x: Value) -> tuple[Value, ...]:
-    return b.move(ops.unpack, x, p.axis, len(b.op.output_indexes), many=True, rank=x.rank - 1)
+    return b.move(
+        ops.unpack, x, p.axis, len(b.op.output_indexes), many=True, rank=None if x.guard else x.rank - 1
+    )
 
 
 @lowers(OpType.SliceTf)
@@ -51,17 +53,18 @@ def strided_slice(
         axes = b.ints(rest[0]) if rest else list(range(len(starts)))
         steps = b.ints(rest[1]) if len(rest) > 1 else ones
         slices = [_slice(*bounds) for bounds in zip(starts, stops, steps, strict=False)]
-        if not all(isinstance(axis, int) for axis in axes):
-            return b.move(ops.slice_axes, x, axes, slices)
+        if x.has_open_rank or not all(isinstance(axis, int) for axis in axes):
+            return b.move(ops.slice_axes, x, axes[: len(slices)], slices[: len(axes)])
         key: list[Any] = [_slice(None, None, 1)] * x.rank
         for axis, item in zip(axes, slices, strict=False):
             key[operator.index(axis)] = item  # type: ignore[arg-type]
-        rank = x.rank
+        rank: int | None = x.rank
     else:
         key = _masked_key(p, starts, stops, b.ints(rest[0]) if rest else ones)
         if len(rest) > 1:
             return b.move(ops.assign, x, key, rest[1])
-        rank = x.rank + sum(1 if item is None else -isinstance(item, Scalar) for item in key)
+        added = sum(1 if item is None else -isinstance(item, Scalar) for item in key)
+        rank = None if x.guard else x.rank + added
     if all(isinstance(item.step, int) and item.step > 0 for item in key if isinstance(item, slice)):
         return b.move(operator.getitem, x, tuple(key), rank=rank)
     return b.move(ops.index, x, key, rank=rank)
