@@ -106,7 +106,7 @@ class _Run(fx.Interpreter):
 def _step(walk: Walk, position: int) -> Step:
     op, (inputs, outputs) = walk.ops[position], walk.lowered[position]
     annotated = not walk.dispatch.held_in_int8.isdisjoint(op.output_indexes)
-    int8 = annotated or any(x.dtype == torch.int8 or codes.has_twin(x) for x in (*inputs, *outputs))
+    int8 = annotated or any(x.dtype == torch.int8 or codes.is_cast_of_codes(x) for x in (*inputs, *outputs))
     return Step(layer_name(op, walk.tensors), walk.names[position], op, inputs, outputs, int8)
 
 
@@ -128,6 +128,6 @@ def _taps(walk: Walk, outputs: Sequence[str]) -> dict[str, Tap]:
             if (copied and name not in outputs) or last[index] != position or uses[name] > 1:
                 continue
             rounding = 1.0 if x.dtype in codes.BYTES else abs(grid.scale) if grid else 0.0
-            node = walk.b.node(codes.codes_of(walk.b, x) if codes.has_twin(x) else x)
+            node = walk.b.node(codes.codes_of(walk.b, x) if codes.is_cast_of_codes(x) else x)
             taps[name] = Tap(position, node, x, rounding)
     return taps

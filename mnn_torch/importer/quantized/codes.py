@@ -1,6 +1,6 @@
 """Integer tensors that keep their gradient.
 
-An int8 or uint8 value is the cast of a float twin. Ops that know this work on the twin, and the casts
+An int8 or uint8 value is the cast of its codes as floats. Ops that know this work on those, and the casts
 that nothing reads are dropped, so only the model's outputs and other ops see real integers.
 """
 
@@ -20,7 +20,7 @@ from ..values import Value
 BYTES = (torch.int8, torch.uint8)
 
 
-def has_twin(x: Value) -> bool:
+def is_cast_of_codes(x: Value) -> bool:
     return x.node is not None and x.node.target is rounding.as_integers
 
 
@@ -28,7 +28,7 @@ def codes_of(b: Builder, x: Value) -> Value:
     """The integers of ``x`` as floats."""
     if x.dtype.is_floating_point:
         raise ValueError(f"expected an input of integers, got {x.dtype}")
-    if x.node is None or not has_twin(x):
+    if x.node is None or not is_cast_of_codes(x):
         return b.map(elementwise.to_float, x, like=b.anchor)
     return replace(x, meta=probe.meta(x.meta.shape), node=x.node.all_input_nodes[0], const=None)
 

@@ -49,6 +49,11 @@ def check(grid: Grid) -> Grid:
     return grid
 
 
+def alike(first: Grid | None, second: Grid) -> bool:
+    """Whether codes mean the same on both grids."""
+    return first is not None and (first.scale, first.zero) == (second.scale, second.zero)
+
+
 class Plan:
     """``grids`` holds each tensor's grid, and ``copies`` the sources of each view that is really copied.
 
