@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx, nn
-from torch.utils._pytree import tree_leaves
 
 from ..format.errors import MNNError, printable
 from ..model.module import Model
@@ -13,6 +12,7 @@ from ..ops import Scale
 from ..ops.quantized.convolution import Int8Conv2d
 from ..ops.quantized.rounding import Int8ToFloat
 from ..support.checks import check_count
+from ..support.internals import tree_leaves
 
 _NEUTRAL = {torch.add: 0.0, torch.sub: 0.0, torch.mul: 1.0, torch.div: 1.0}
 

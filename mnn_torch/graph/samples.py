@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import scan
-from torch.utils._pytree import tree_map
 
 from ..support import tracing
+from ..support.internals import scan, tree_map
 
 Outputs = Tensor | tuple[Tensor, ...]
 Graph = Callable[..., Outputs]

@@ -20,7 +20,7 @@ from .batching import BatchPlan, plan_batches
 from .builder import Builder
 from .layers import describe
 from .lowerings.tensor_array import as_tensor
-from .passes import FUSIONS, PASSES
+from .passes import PASSES
 from .specs import attempts, first_channels, input_specs
 from .values import Value
 from .walk import LoweringError, Walk, needed_ops, unsupported_ops
@@ -119,8 +119,6 @@ def _finish(
             parts.graph, parts.attributes, walk.ops, specs, shapes, all(x.exact for x in values)
         )
     others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]
-    for fuse in FUSIONS:
-        fuse(parts.graph, parts.attributes)
     add_activation_layers(walk, parts)
     outputs = []
     for name, x, other in zip(names, values, others, strict=True):

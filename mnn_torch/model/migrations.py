@@ -26,6 +26,7 @@ _MODULES = {
     "ops.patches": "ops.convolution.patches",
     "ops.resample": "ops.resizing.kernels",
     "ops.samples": "graph.samples",
+    "ops.shuffle": "engines.fusions.shuffles",
     "ops.sizes": "support.sizes",
     "ops.space_batch": "ops.space.batch",
     "ops.strided_loop": "ops.strided.loop",
@@ -39,6 +40,7 @@ _NAMES = {
     "importer.specs:TensorSpec": "graph.specs:TensorSpec",
     "importer.values:Origin": "graph.origins:Origin",
     "model:Model": "model.module:Model",
+    "ops.attention:weigh_values": "engines.fusions.attention:weigh_values",
     "source:Source": "model.provenance:Provenance",
 }
 

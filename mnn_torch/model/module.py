@@ -96,10 +96,11 @@ class Model(Program):
             raise
 
     def _run(self, *inputs: Tensor) -> Outputs:
-        if not inputs or not all([tracing.is_eager(x) and x.is_cpu for x in inputs]):  # noqa: C419
+        if not inputs or not all([tracing.is_eager(x) for x in inputs]):  # noqa: C419
             return self.run_graph(*inputs)
-        if (shortcut := self._shortcut) is None or not shortcut.describes(self):
-            shortcut = type(self)._shortcut = Shortcut(self)
+        on_cpu = inputs[0].is_cpu
+        if (shortcut := self._shortcut) is None or not shortcut.describes(self, on_cpu):
+            shortcut = type(self)._shortcut = Shortcut(self, on_cpu)
         return shortcut.run(self, *inputs) if shortcut.goes_unnoticed() else self.run_graph(*inputs)
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,8 +9,9 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.autograd import forward_ad
 
+from . import internals
+
 _for_inductor = ContextVar("for_inductor", default=False)
-_patches = contextlib.ExitStack()
 
 
 def _symbolic(x: Any) -> bool:
@@ -49,6 +50,7 @@ def holds(condition: Any) -> bool:
     return _symbols().guard_or_false(condition) if _symbolic(condition) else bool(condition)
 
 
+@internals.constant_result
 def exporting() -> bool:
     """Whether ``torch.export`` is tracing. In torch 2.11 Dynamo would say so under ``torch.compile`` too."""
     return torch.compiler.is_exporting()
@@ -59,16 +61,16 @@ def exporting_onnx() -> bool:
     return exporting() and torch.onnx.is_in_onnx_export()
 
 
+@internals.constant_result
 def keeps_loops() -> bool:
     """Whether the graph being traced may hold a loop of free length.
 
     ``torch.compile`` allows that with ``fullgraph=True``; otherwise Inductor cannot read the loop's counter.
     """
-    context = torch._guards.TracingContext.try_get()
-    symbols = context and context.fake_mode and context.fake_mode.shape_env
-    return bool(symbols and symbols.allow_scalar_outputs)
+    return internals.traces_scalars()
 
 
+@internals.constant_result
 def protect_operands() -> None:
     """Call before tracing a loop or a branch. It holds until that graph is compiled.
 
@@ -76,22 +78,7 @@ def protect_operands() -> None:
     positions to the inputs of a loop's body. Those may be weights.
     """
     if torch.is_grad_enabled() and not exporting():
-        from torch._dynamo import callback_handler
-        from torch._functorch import config
-
-        if _restore not in callback_handler.end_callbacks:
-            callback_handler.register_end_callback(_restore)
-        _patches.enter_context(config.patch(donated_buffer=False))
-
-
-def _restore(_: object) -> None:
-    _patches.close()
-
-
-# What torch.compiler.assume_constant_result does, without a second's import of the compiler.
-exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-keeps_loops._dynamo_marked_constant = True  # type: ignore[attr-defined]
-protect_operands._dynamo_marked_constant = True  # type: ignore[attr-defined]
+        internals.forbid_donated_buffers()
 
 
 def fusing() -> bool:
@@ -135,7 +122,7 @@ def is_eager(x: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(x) is Tensor
         and not torch.jit.is_tracing()
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
+        and not internals.in_dispatch_mode()
+        and not internals.in_transform()
         and forward_ad.unpack_dual(x).tangent is None
     )

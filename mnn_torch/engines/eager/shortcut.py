@@ -1,7 +1,8 @@
-"""A second, quicker version of a model's code, for eager calls on the CPU that nothing is watching.
+"""A second, quicker version of a model's code, for eager calls that nothing is watching.
 
-It keeps images channels last, overwrites tensors that have one reader, and passes over ``nn.Module``'s
-machinery. A hook or a layer of the user's could tell, so either one sends the call through the graph itself.
+It fuses attention and channel shuffles. On the CPU it also keeps images channels last, overwrites tensors
+that have one reader, and passes over ``nn.Module``'s machinery. A hook or a layer of the user's could tell,
+so either one sends the call through the graph itself.
 """
 
 import operator
@@ -17,7 +18,8 @@ from ...graph.activations import with_functions
 from ...graph.nodes import replace
 from ...ops.convolution import pad_same
 from ...ops.padding import pad
-from ...support.allocator import keep_freed_memory
+from ..allocator import keep_freed_memory
+from ..fusions import fuse
 from . import forms
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -41,7 +43,7 @@ _FRESH_LAYERS = (nn.Linear, nn.ConvTranspose2d, nn.Conv3d)
 class Shortcut:
     """The quicker code for a graph module's layers as they are now."""
 
-    def __init__(self, model: fx.GraphModule) -> None:
+    def __init__(self, model: fx.GraphModule, on_cpu: bool) -> None:
         self._children = list(model._modules.values())
         modules = [module for child in self._children if child is not None for module in child.modules()]
         self._modules, self._types = modules, list(map(type, modules))
@@ -50,8 +52,9 @@ class Shortcut:
             isinstance(module, fx.GraphModule) or kind.__module__.startswith(("torch.nn.", "mnn_torch."))
             for module, kind in zip(modules, self._types, strict=True)
         )
+        self._on_cpu = on_cpu
         keep_freed_memory()
-        code = _shortened(model).python_code("self")
+        code = (_shortened(model) if on_cpu else fuse(with_functions(model))).python_code("self")
         scope = dict(code.globals)
         exec(code.src, scope)
         self._forward = scope["forward"]
@@ -62,10 +65,12 @@ class Shortcut:
         with torch._C._AutoDispatchBelowADInplaceOrView():  # Nothing needs views and versions tracked.
             return self._forward(model, *inputs)
 
-    def describes(self, model: nn.Module) -> bool:
+    def describes(self, model: nn.Module, on_cpu: bool) -> bool:
         """Whether the model still has the layers that this was written for."""
         return (
-            list(model._modules.values()) == self._children and list(map(type, self._modules)) == self._types
+            on_cpu == self._on_cpu
+            and list(model._modules.values()) == self._children
+            and list(map(type, self._modules)) == self._types
         )
 
     def goes_unnoticed(self) -> bool:
@@ -75,7 +80,7 @@ class Shortcut:
 
 
 def _shortened(model: fx.GraphModule) -> fx.Graph:
-    graph = with_functions(model)
+    graph = fuse(with_functions(model))
     layers = {node: model.get_submodule(node.target) for node in graph.nodes if node.op == "call_module"}
 
     def is_spare(x: Any) -> bool:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...support.tracing import exporting, holds, known
+from ...support.internals import in_transform
+from ...support.tracing import holds, known
 from ..reduction import widen
 from ..state import Stateful
 
@@ -50,7 +51,7 @@ def attention(
     if q.shape[1] != k.shape[1]:
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     bias = _bias(mask, causal, q, k.shape[2])
-    if sinks is None and _fuses(q):
+    if sinks is None and has_fused_kernel(q):
         y = F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     else:
         scores = widen(q) @ widen(k).mT * (q.shape[3] ** -0.5 if scale is None else scale)
@@ -58,25 +59,9 @@ def attention(
     return y.transpose(1, 2).flatten(2)
 
 
-def weigh_values(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, transpose_key: bool
-) -> Tensor:
-    """``softmax(query @ key * scale + mask) @ value``, in one kernel where that loses nothing."""
-    key = key if transpose_key else key.mT
-    fits = mask is None or all(
-        known(m == 1) or known(m == n)
-        for m, n in zip(mask.shape[::-1], (key.shape[-2], *query.shape[-2::-1]), strict=False)
-    )
-    if fits and _fuses(query) and not exporting():
-        mask = mask if mask is None else torch.atleast_2d(mask)
-        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    scores = query @ key.mT * scale
-    return (scores if mask is None else scores + mask).softmax(-1) @ value
-
-
-def _fuses(query: Tensor) -> bool:
+def has_fused_kernel(query: Tensor) -> bool:
     """The fused CPU kernel has no second derivative, and no rule for ``vmap``."""
-    return not query.is_cpu or not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
+    return not query.is_cpu or not (torch.is_grad_enabled() or in_transform())
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:

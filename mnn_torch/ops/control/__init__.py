@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._higher_order_ops import scan, while_loop
 
 from ...support import tracing
+from ...support.internals import assume, scan, while_loop
 from ..tensor_array import TensorArray
 
 _MAX_UNROLLED = 256
@@ -105,7 +105,7 @@ class While(nn.Module):
         def repeat(stacks: Sequence[Tensor]) -> tuple[Tensor, Any, Any]:
             def body(step: Tensor, go: Tensor, state: Any, stacks: Any) -> tuple[Any, ...]:
                 index = step.item()
-                torch._check(index >= 0)
+                assume(index >= 0)
                 more, values, results = self._step(index, unpack(state), fixed)
                 go, state, row = pack([more])[0] > 0, pack(values), pack(results)
                 stacks = [x.index_put((step[None],), y[None]) for x, y in zip(stacks, row, strict=False)]
@@ -125,7 +125,7 @@ class While(nn.Module):
         if self.stops or not (_is_decided(limit) and _is_decided(go) and limit > 0 and go > 0):
             # Rows cannot be collected before their number is known, so the loop runs twice.
             count = repeat(())[0].item()
-            torch._check(count >= 0)
+            assume(count >= 0)
         # A scan would stack the rows itself, but cannot read its step as a number when exported, or in 2.14.
         row = pack(self._step(0, carried, fixed)[2])
         # The spare row is for the step that the backward pass of an empty loop takes.

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ...support.internals import in_transform
+
 
 class MixtureOfExperts(nn.Module):
     """Sends each row of ``x`` to its chosen experts, and adds up their weighted results.
@@ -18,7 +20,7 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         rows, k = chosen.shape[-2:]
-        if torch.compiler.is_compiling() or x.is_meta or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or x.is_meta or in_transform():
             # The choice cannot be read here, so every expert sees every row.
             results = torch.stack([expert(x)[0] for expert in self.experts], 1)
             results = results[torch.arange(rows, device=x.device)[:, None], chosen.reshape(rows, k).long()]

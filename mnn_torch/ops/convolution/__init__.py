@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...support.gradients import straight_through
 from ...support.sizes import maximum
 from ...support.tracing import known
 
@@ -49,7 +50,7 @@ def quantize_input(x: Tensor, scale: float, low: int, high: int) -> Tensor:
     [1.0, -2.0, 7.0]
     """
     x = (x * scale).clamp(low, high)
-    return x + ((x + 0.5 * x.sign()).trunc() - x).detach()
+    return straight_through((x + 0.5 * x.sign()).trunc(), x)
 
 
 def span(kernel: int, dilation: int) -> int:

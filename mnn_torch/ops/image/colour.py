@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...support.checks import check_choice
-from .rounding import round_down, straight_through
+from ...support.gradients import straight_through
+from .rounding import round_down
 
 SourceFormat = Literal["RGB", "BGR", "RGBA", "BGRA", "GRAY", "YUV_NV21", "YUV_NV12", "YUV_I420"]
 DestFormat = Literal[

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...support.gradients import is_tracked, straight_through
 from ...support.tracing import fusing
 from .errorless import two_product, two_sum
 from .points import SamplePoints
-from .rounding import in_double, is_tracked, round_half_up, straight_through, without_nan, writes_onnx
+from .rounding import in_double, round_half_up, without_nan, writes_onnx
 
 
 def sample(

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...support.gradients import is_tracked, straight_through
+from ...support.internals import outside_transforms
 from ...support.tracing import fusing
-from .rounding import divide, in_double, is_exporting, is_tracked, straight_through, without_nan
+from .rounding import divide, in_double, is_exporting, without_nan
 from .transforms import FixedMatrix, Size, is_separable, matrix_tensor, project
 
 RUN = 512
@@ -57,7 +59,7 @@ def is_real(x: Tensor) -> bool:
 @contextlib.contextmanager
 def lasting() -> Iterator[None]:
     """Make tensors that outlive the call: they belong to neither inference mode nor a transform."""
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), outside_transforms():
         yield
 
 

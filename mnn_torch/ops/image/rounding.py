@@ -3,24 +3,11 @@
 import torch
 from torch import Tensor
 
+from ...support.gradients import straight_through
 from ...support.tracing import exporting
 
 # The float32 below 0.5. Adding 0.5 itself would round that very number up to 1.
 ALMOST_HALF = 0.5 - 2**-25
-
-
-def straight_through(value: Tensor, smooth: Tensor) -> Tensor:
-    """``value`` with the gradient of ``smooth``."""
-    return value.detach() + (smooth - smooth.detach()) if is_tracked(smooth) else value
-
-
-def is_tracked(x: Tensor) -> bool:
-    """Whether a derivative may be asked of ``x``, in backward or forward mode."""
-    # Under vmap and jvp a tensor's own flag says nothing about the levels around it.
-    return x.requires_grad or (
-        not torch.compiler.is_compiling()
-        and (torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
-    )
 
 
 def round_down(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...support.allocator import keep_freed_memory
+from ...support.internals import in_transform, index_unchecked
 from ...support.tracing import fusing, known
 from .pixels import blend, taps
 from .points import cached_points, is_real, lasting
@@ -43,7 +43,7 @@ def applies(x: Tensor, matrix: FixedMatrix, s: Settings) -> bool:
         return False
     if x.dtype != torch.uint8 or x.device.type != "cpu" or (s.layout != "NHWC" and x.shape[1] != 1):
         return False
-    return fusing() or (is_real(x) and not torch._C._are_functorch_transforms_active())
+    return fusing() or (is_real(x) and not in_transform())
 
 
 def resample(
@@ -64,7 +64,6 @@ def resample(
         whole = _hits_columns(matrix, key[2][1], width)
         out = _fused(x, Tables(*_tables_op(*key)), s.padding_value, count if planar else 1, whole).to(dtype)
         return out if planar else out.view(x.shape[0], height, width, count)
-    keep_freed_memory()
     shape = (count, height, width) if planar else (height, width, count)
     out = x.new_empty(x.shape[0], *shape, dtype=torch.float32)
     rows = out.numpy().swapaxes(1, 2) if planar else out.numpy().reshape(len(out), height, 1, width * count)
@@ -113,9 +112,8 @@ def _fused(x: Tensor, t: Tables, fill: int, planes: int, whole: bool) -> Tensor:
     """One expression, which the compiler turns into one loop over (N, planes, h, L / planes)."""
     offsets, scaling = t.offsets.view(2, planes, 1, -1), t.scaling.view(2, planes, 1, -1)
     # The tables are in bounds by construction, and checking them again costs a third of the time.
-    read = torch.ops.aten._unsafe_index
     pixels = [
-        read(x, [None, t.rows[:, i, None], offsets[j]]).float()
+        index_unchecked(x, [None, t.rows[:, i, None], offsets[j]]).float()
         for i in (0, 1)
         for j in (0, 0 if whole else 1)
     ]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...support.gradients import straight_through
 from ..channel_scale import Scale, scale
 from ..pooling import PoolAxis
 from ..resizing.coordinates import Coordinates, source_positions, taps
@@ -16,7 +17,6 @@ from .rounding import (
     reciprocal,
     round_through_,
     to_steps,
-    with_gradient_of,
 )
 
 RangeMode = Literal["MIN_COMBINED", "MIN_FIRST", "SCALED"]
@@ -41,7 +41,7 @@ def avg_pool(codes: Tensor, axes: Sequence[PoolAxis] | None, nearest: bool = Fal
         mean = (2 * total + count) // (2 * count)
     else:
         mean = (total + 128 * count) * (torch.full_like(count, 2**24) // count) // 2**24 - 128
-    return with_gradient_of(mean.float(), sums / counts).to(codes.dtype)
+    return straight_through(mean.float(), sums / counts).to(codes.dtype)
 
 
 def _window_sums(x: Tensor, axes: Sequence[PoolAxis]) -> Tensor:
@@ -83,7 +83,7 @@ def look_up(codes: Tensor, table: Tensor, smooth: Tensor, scale: float, zero: fl
     """The real values of the 255 codes in ``table``, which starts at -127, differentiated as ``smooth``."""
     entries = table[(codes.detach().long() + 127).clamp(0, 254)]
     finite = torch.where(smooth.isfinite(), smooth, 0.0)
-    return with_gradient_of(((entries.float() - zero) * scale).to(smooth.dtype), finite)
+    return straight_through(((entries.float() - zero) * scale).to(smooth.dtype), finite)
 
 
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
+from ...support.gradients import straight_through
 from ...support.sizes import fixed_float32
 from ...support.tracing import is_eager, is_frozen
 
@@ -28,11 +29,6 @@ def reciprocal(scale: float) -> float:
     return fixed_float32(1 / scale) if scale else 0.0
 
 
-def with_gradient_of(value: Tensor, smooth: Tensor) -> Tensor:
-    """``value``, differentiated as ``smooth``."""
-    return value if _is_plain(smooth) else value.detach() + (smooth - smooth.detach())
-
-
 def round_through_(
     x: Tensor, rounding: Rounding = "away", low: float | None = None, high: float | None = None
 ) -> Tensor:
@@ -51,9 +47,9 @@ def round_through_(
         y = y + 0.5 * y.sign()
     y = y.round() if rounding == "even" else y.floor() if rounding == "floor" else y.trunc()
     if low is None:
-        return y + (x - x.detach())
+        return straight_through(y, x)
     clamped = y.clamp(low, high)
-    return clamped + torch.where(clamped == y, x - x.detach(), 0.0)
+    return straight_through(clamped, torch.where(clamped == y, x, 0.0))
 
 
 def shift_(x: Tensor, amount: Tensor | float) -> Tensor:

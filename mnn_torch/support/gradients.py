@@ -1,0 +1,22 @@
+"""Gradients that pass straight through a rounding."""
+
+import torch
+from torch import Tensor
+
+from . import internals
+from .tracing import exporting
+
+
+def straight_through(value: Tensor, smooth: Tensor) -> Tensor:
+    """``value``, differentiated as ``smooth``."""
+    return value.detach() + (smooth - smooth.detach()) if is_tracked(smooth) else value
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Whether a derivative may be asked of ``x``, in backward or forward mode."""
+    if x.requires_grad:
+        return True
+    if exporting() or torch.jit.is_tracing():  # Such a program may be trained, however it was traced.
+        return not torch.onnx.is_in_onnx_export()
+    # Under vmap and jvp a tensor's own flag says nothing about the levels around it.
+    return not torch.compiler.is_compiling() and (internals.in_transform() or internals.in_forward_mode())

@@ -1,0 +1,88 @@
+"""Every private torch API that the package uses, so that a torch release breaks this module alone.
+
+Each has a test in ``tests/support/test_internals.py``. Imports that are slow happen on first use.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._higher_order_ops import scan, while_loop
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+__all__ = ["scan", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten", "while_loop"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_patches = contextlib.ExitStack()
+
+
+def in_transform() -> bool:
+    """Whether this call is inside ``vmap``, ``grad`` or another ``torch.func`` transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether this call is inside a ``dual_level`` of forward-mode differentiation."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a ``TorchDispatchMode`` is active, as under ``make_fx`` and fake tensors."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A block whose tensors belong to no ``torch.func`` transform."""
+    return torch._C._DisableFuncTorch()
+
+
+def assume(condition: Any) -> None:
+    """Tell a tracer that ``condition`` holds for a number that comes from data. It is checked at run time."""
+    torch._check(condition)
+
+
+def index_unchecked(x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    """``x[indices]``, for which Inductor writes no check of the bounds."""
+    return torch.ops.aten._unsafe_index(x, indices)
+
+
+def constant_result(function: F) -> F:
+    """What ``torch.compiler.assume_constant_result`` does, without a second's import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def traces_scalars() -> bool:
+    """Whether the graph being traced may read numbers out of tensors."""
+    context = torch._guards.TracingContext.try_get()
+    symbols = context and context.fake_mode and context.fake_mode.shape_env
+    return bool(symbols and symbols.allow_scalar_outputs)
+
+
+def forbid_donated_buffers() -> None:
+    """Until the current compilation ends, keep backward passes from overwriting their inputs."""
+    from torch._dynamo import callback_handler
+    from torch._functorch import config
+
+    if _restore not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(_restore)
+    _patches.enter_context(config.patch(donated_buffer=False))
+
+
+def _restore(_: object) -> None:
+    _patches.close()
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """The module inside what ``torch.compile`` returned, or None for any other."""
+    return getattr(module, "_orig_mod", None)
+
+
+def hooks(module: nn.Module, kind: str) -> Iterable[Callable[..., Any]]:
+    """A module's hooks of one kind: "forward", "forward_pre", "backward" or "backward_pre"."""
+    return operator.attrgetter(f"_{kind}_hooks")(module).values()

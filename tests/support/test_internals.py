@@ -1,0 +1,92 @@
+"""The private torch APIs still do what the package needs of them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from mnn_torch.support import internals
+
+X = torch.arange(3.0)
+
+
+def seen_inside(wrap, question):
+    """The answers to ``question`` while a function that ``wrap`` made runs."""
+    answers = []
+    wrap(lambda x: answers.append(question()) or x + 1)(X)
+    return answers
+
+
+def test_in_transform():
+    assert (internals.in_transform(), seen_inside(torch.vmap, internals.in_transform)) == (False, [True])
+
+
+def test_in_forward_mode():
+    with forward_ad.dual_level():
+        assert internals.in_forward_mode()
+    assert not internals.in_forward_mode()
+
+
+def test_in_dispatch_mode():
+    assert (internals.in_dispatch_mode(), seen_inside(make_fx, internals.in_dispatch_mode)) == (False, [True])
+
+
+def test_outside_transforms():
+    def make():
+        with internals.outside_transforms():
+            return torch.ones(2) * 2
+
+    (kept,) = seen_inside(lambda f: torch.func.grad(lambda x: f(x).sum()), make)
+    assert torch.func.debug_unwrap(kept) is kept
+
+
+def test_assume():
+    internals.assume(True)
+    with pytest.raises(RuntimeError):
+        internals.assume(False)
+
+
+def test_index_unchecked():
+    assert internals.index_unchecked(X[None], [None, torch.tensor([2, 0])]).tolist() == [[2, 0]]
+
+
+def test_trees():
+    tree = {"a": (1, [2]), "b": 3}
+    leaves, layout = internals.tree_flatten(tree)
+    assert leaves == internals.tree_leaves(tree) == [1, 2, 3]
+    assert internals.tree_unflatten([2, 3, 4], layout) == internals.tree_map(lambda n: n + 1, tree)
+
+
+def test_loops():
+    total, _ = internals.scan(lambda total, x: (total + x, x.clone()), torch.zeros(()), X)
+    (count,) = internals.while_loop(lambda n: n < 4, lambda n: (n + 1,), (torch.tensor(0),))
+    assert (total, count) == (3, 4)
+
+
+def test_constant_result_traces_scalars_and_forbid_donated_buffers():
+    from torch._functorch import config
+
+    answers, before = [], config.donated_buffer
+
+    @internals.constant_result
+    def ask():
+        internals.forbid_donated_buffers()
+        answers.append((internals.traces_scalars(), config.donated_buffer))
+
+    compiled = torch.compile(lambda x: ask() or x + 1, backend="eager", fullgraph=True)
+    compiled(X), compiled(X)
+    assert (answers, internals.traces_scalars(), config.donated_buffer) == ([(True, False)], False, before)
+
+
+def test_uncompiled():
+    layer = nn.ReLU()
+    assert internals.uncompiled(torch.compile(layer, backend="eager")) is layer
+    assert internals.uncompiled(layer) is None
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "backward", "backward_pre"])
+def test_hooks(kind):
+    layer = nn.ReLU()
+    getattr(layer, f"register_{kind.replace('backward', 'full_backward')}_hook")(print)
+    assert list(internals.hooks(layer, kind)) == [print]
