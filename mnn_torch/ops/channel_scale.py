@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..support.checks import check_choice, check_count
+from ..support.substitutes import substituted
 from ..support.tracing import is_eager
 from .layout import Layout
 
@@ -28,6 +29,8 @@ def scale(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: Layo
     if x.ndim < 2 or x.shape[axis] != weight.shape[0]:
         wanted = f"(N, ..., {weight.shape[0]})" if layout == "NHWC" else f"(N, {weight.shape[0]}, ...)"
         raise ValueError(f"Scale in {layout} needs shape {wanted}, got {tuple(x.shape)}")
+    if (whole := substituted(scale, x, weight, bias, layout)) is not None:
+        return whole
     if axis < x.ndim - 1:
         shape = (-1,) + (1,) * (x.ndim - 2)
         weight, bias = weight.view(*shape), None if bias is None else bias.view(*shape)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ...support.substitutes import substituted
 from ..layout import Layout, from_nchw, to_nchw
 from . import colour, upright
 from .colour import DestFormat, SourceFormat
@@ -190,6 +191,8 @@ def _check_matrix_count(matrix: FixedMatrix | Tensor, images: int) -> None:
 
 
 def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
+    if (whole := substituted(image_process, x, matrix, s, dtype)) is not None:
+        return whole
     work = torch.float32
     if s.smooth:
         work = torch.promote_types(torch.promote_types(work, x.dtype), dtype)

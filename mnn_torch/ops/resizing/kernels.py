@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...support.sizes import fixed_float32
+from ...support.substitutes import substituted
 from ...support.tracing import (
     channels_innermost,
     exporting,
@@ -57,6 +58,8 @@ def resample(
         None if coordinates == "align_corners" or _implied(n, m, k) else k
         for n, m, k in zip(lengths, sizes, scales, strict=True)
     ]
+    if (whole := substituted(resample, x, sizes, scales, mode, coordinates)) is not None:
+        return whole
     if x.ndim == 4 and first == 2 and all(k is None for k in scales):
         y = _native(x, sizes, mode, coordinates)
         if y is not None:

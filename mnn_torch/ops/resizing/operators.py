@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...support.checks import check_choice, check_count
+from ...support.substitutes import substituted
 from ...support.tracing import holds
 from ..layout import Layout, from_nchw, to_nchw
 from .coordinates import Coordinates, Mode, scaled_size
@@ -67,6 +68,8 @@ def resize(x: Tensor, x_scale: float, y_scale: float, *, layout: Layout = "NCHW"
     _check_factor("y_scale", y_scale)
     if x.ndim != 4:
         raise ValueError(f"Resize needs 4 axes in {layout}, got shape {tuple(x.shape)}")
+    if (whole := substituted(resize, x, x_scale, y_scale, layout)) is not None:
+        return whole
     return interp(x, scale=(y_scale, x_scale), layout=layout)
 
 

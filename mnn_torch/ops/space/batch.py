@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...support.checks import check_choice, check_count
+from ...support.substitutes import substituted
 from ...support.tracing import channels_innermost, fusing, holds, is_eager, known
 from ..layout import Layout, from_nchw, to_nchw
 
@@ -35,6 +36,8 @@ def space_to_batch_nd(
 
 
 def _to_batch(x: Tensor, blocks: Sequence[int], pads: Pairs, layout: Layout) -> Tensor:
+    if (whole := substituted(space_to_batch_nd, x, blocks, pads, layout)) is not None:
+        return whole
     if _stored_as_nhwc(x, blocks, layout):
         return to_nchw(_to_batch(from_nchw(x, "NHWC"), blocks, pads, "NHWC"), "NHWC")
     first, count = _first_axis(x, blocks, layout), len(blocks)
@@ -63,6 +66,8 @@ def batch_to_space_nd(
 
 
 def _to_space(x: Tensor, blocks: Sequence[int], cuts: Pairs, layout: Layout) -> Tensor:
+    if (whole := substituted(batch_to_space_nd, x, blocks, cuts, layout)) is not None:
+        return whole
     if _stored_as_nhwc(x, blocks, layout):
         return to_nchw(_to_space(from_nchw(x, "NHWC"), blocks, cuts, "NHWC"), "NHWC")
     first, count, entries = _first_axis(x, blocks, layout), len(blocks), math.prod(blocks)

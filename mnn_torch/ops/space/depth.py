@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...support.checks import check_choice, check_count
+from ...support.substitutes import substituted
 from ...support.tracing import channels_innermost, exporting, holds
 from ..layout import Layout, from_nchw, to_nchw
 
@@ -26,6 +27,8 @@ def depth_to_space(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layou
     n, channels, h, w = x.shape
     if holds(channels % (b * b) != 0):
         raise ValueError(f"block_size={b} needs a multiple of {b * b} channels, got {channels}")
+    if (whole := substituted(depth_to_space, x, b, mode)) is not None:
+        return from_nchw(whole, layout)
     c = channels // (b * b)
     if _exporting_floats(x):
         return from_nchw(F.pixel_shuffle(_transpose_channels(x, b * b, c) if mode == "DCR" else x, b), layout)
@@ -52,6 +55,8 @@ def space_to_depth(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layou
     n, c, height, width = x.shape
     if holds(height % b != 0) or holds(width % b != 0):
         raise ValueError(f"block_size={b} needs a height and width that it divides, got {height} x {width}")
+    if (whole := substituted(space_to_depth, x, b, mode)) is not None:
+        return from_nchw(whole, layout)
     h, w = height // b, width // b
     if _exporting_floats(x):
         x = F.pixel_unshuffle(x, b)
