@@ -160,6 +160,17 @@ class _Stream(NamedTuple):
     codes: UInt8Array
 
 
+def packed_stream(quan: IDSTQuan) -> tuple[UInt8Array, int, int, int] | None:
+    """A view of the codes, their count and width, and the value of code 0, if code c means that plus c."""
+    if quan.type != Encoding.PACKED or len(quan.index) or not len(quan.buffer):
+        return None
+    stream = _parse(quan)
+    values = stream.table.tolist()
+    if values != list(range(values[0], values[0] + (1 << stream.width))):
+        return None
+    return stream.codes, stream.size, stream.width, values[0]
+
+
 def _parse(quan: IDSTQuan) -> _Stream:
     if quan.type not in (Encoding.PACKED, Encoding.SPARSE):
         raise MNNError(f"unknown weight encoding {quan.type}")

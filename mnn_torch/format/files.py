@@ -11,7 +11,12 @@ from . import limits
 from .errors import MNNError, printable
 from .external import inline
 from .foreign import HEAD, download_stub, foreign_format
+<<<<<<< Updated upstream
 from .graphs import all_ops, check_graphs, check_weight_total
+=======
+from .fused import unfuse
+from .graphs import check_graphs, check_weight_total
+>>>>>>> Stashed changes
 from .reader import read
 from .schema import Net
 
@@ -42,7 +47,7 @@ def open_model(source: Source) -> ModelFile:
     name = printable(str(path), 1000) if path else "<file>" if hasattr(source, "read") else "<bytes>"
     try:
         data = _contents(source)
-        net = _parse(data)
+        net = parse_model(data)
         with ExitStack() as stack:
             side_files = _SideFiles(path, stack)
             external = inline(net, side_files.fetch)
@@ -82,7 +87,7 @@ def _contents(source: Source) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str | os.PathLike):
-        with _open(Path(os.fsdecode(source))) as file:
+        with open_regular(Path(os.fsdecode(source))) as file:
             if os.fstat(file.fileno()).st_size > limits.MAX_FILE_SIZE:
                 raise MNNError("larger than the limit of 2 GiB for a model file; is it a side file?")
             return file.read()
@@ -96,7 +101,7 @@ def _contents(source: Source) -> bytes:
         raise MNNError(f"cannot be read: {error}") from None
 
 
-def _open(path: Path) -> BinaryIO:
+def open_regular(path: Path) -> BinaryIO:
     """Open a regular file. Opening a FIFO would block, and a device may never end."""
     try:
         mode = path.stat().st_mode
@@ -109,7 +114,8 @@ def _open(path: Path) -> BinaryIO:
         raise MNNError(f"cannot be read: {error.strerror}") from None
 
 
-def _parse(data: bytes) -> Net:
+def parse_model(data: bytes) -> Net:
+    """Checked records in the ops of MNN 3.6.1, which still point into their side file."""
     if not data:
         raise MNNError("the file is empty")
     try:
@@ -119,7 +125,7 @@ def _parse(data: bytes) -> Net:
         if what := foreign_format(data):
             raise MNNError(f"this is {what}") from None
         raise
-    return net
+    return unfuse(net)
 
 
 class _SideFiles:
@@ -156,7 +162,7 @@ class _SideFiles:
         return data
 
     def open(self, path: Path) -> tuple[BinaryIO, int]:
-        file = self.stack.enter_context(_open(path))
+        file = self.stack.enter_context(open_regular(path))
         if what := download_stub(file.read(HEAD)):
             raise MNNError(f"this is {what}")
         length = os.fstat(file.fileno()).st_size

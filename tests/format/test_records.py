@@ -41,11 +41,11 @@ def test_defaults_are_not_shared():
 
 
 def test_odd_values_round_trip():
-    net = chain((s.OpType(307), s.Relu(slope=-0.0)))
+    net = chain((s.OpType(399), s.Relu(slope=-0.0)))
     net.oplists[1].name = b"\xff\xfe\0name".decode(errors="surrogateescape")
     op = read(write(net)).oplists[1]
     assert op == net.oplists[1]
-    assert (op.type.name, np.signbit(op.main.slope)) == ("Unknown307", True)
+    assert (op.type.name, np.signbit(op.main.slope)) == ("Unknown399", True)
 
 
 def test_payloads_are_read_only_views():
@@ -56,7 +56,7 @@ def test_payloads_are_read_only_views():
 
 
 def test_parameter_from_a_newer_release_reads_but_is_not_written():
-    data = write(chain((s.OpType(307), s.RoPEParam())))
+    data = write(chain((s.OpType(399), s.FusedLinearParam())))
     number = struct.pack("B", len(PARAMETERS))
     assert data.count(number) == 1
     net = read(data.replace(number, b"\x70"))

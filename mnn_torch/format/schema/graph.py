@@ -21,7 +21,7 @@ PARAMETER_NAMES = """
     EltwiseInt8 ReverseSequenceParam Extra Pool3D Convolution3D
     ELU DetectionPostProcessParam OneHotParam PadParam WhileParam IfParam RandomUniform LayerNorm
     TensorArray LSTMBlockCell GridSample LoopParam ImageProcessParam CumSum GroupNorm FmhaV2Param
-    FmhcaParam AttentionParam StftParam LinearAttentionParam ShapeParam RoPEParam
+    FmhcaParam AttentionParam StftParam LinearAttentionParam ShapeParam RoPEParam FusedLinearParam
 """.split()  # noqa: SIM905
 
 

@@ -47,6 +47,7 @@ class OpType(OpenEnum):
     SoftmaxGrad, Conv2DBackPropFilter, TrainableParam, BatchNorm, ConvTranspose3D, ZeroGrad = range(264, 270)
 
     Attention, FmhaV2, Fmhca, SeqLen2Spatial, SplitGeLU, GroupNorm, LinearAttention, RoPE = range(299, 307)
+    FusedLinear, GatedRMSNorm = range(307, 309)  # After 3.6.1.
 
     Extra, ConvInt8, Int8ToFloat, DepthwiseConvInt8 = range(512, 516)
     FloatToInt8, EltwiseInt8 = range(517, 519)

@@ -1,7 +1,7 @@
 """Recurrent layers, attention, tensor arrays and text."""
 
-from .layers import LayerNorm
-from .record import EMPTY, Ints, Table
+from .layers import Convolution2D, LayerNorm
+from .record import EMPTY, FloatArray, Ints, Table
 from .tensors import Blob, DataType, TensorQuantInfo
 
 
@@ -67,6 +67,9 @@ class LinearAttentionParam(Table):
     head_k_dim: int = 0
     head_v_dim: int = 0
     use_qk_l2norm: bool = False
+    gate_fold: bool = False  # This field and the next two came after 3.6.1.
+    gate_coef: FloatArray = EMPTY
+    gate_bias: FloatArray = EMPTY
 
 
 class RoPEParam(Table):
@@ -76,6 +79,14 @@ class RoPEParam(Table):
     head_dim: int = 0
     q_norm: LayerNorm | None = None
     k_norm: LayerNorm | None = None
+
+
+class FusedLinearParam(Table):
+    convs: list[Convolution2D] = EMPTY
+    act_silu_mul: bool = False
+    has_ln: bool = False
+    ln: LayerNorm | None = None
+    ln_fold: bool = False
 
 
 class FmhaV2Param(Table):

@@ -1,13 +1,18 @@
 """The fused ops of ``--transformerFuse`` and of MNN's exporter for language models."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from ...format.schema import AttentionParam, LayerNorm, LinearAttentionParam, OpType, RoPEParam
 from ...ops import attention as ops
 from ...ops.attention.linear import GatedDeltaRule, ShortConv
 from ...support.checks import check_count
+from .. import probe
 from ..builder import Builder
 from ..registry import lowers
 from ..values import Stored, Value
@@ -42,10 +47,10 @@ def attention(
     # With neither cache nor mask, the converter fused a block in which every token sees every other.
     options = {"causal": p.kv_cache, "scale": p.attn_scale if p.attn_scale > 0 else None}
     y = b.call(ops.attention, query, key, value, mask, sinks and b.as_weight(sinks), rank=3, **options)
-    return _as_pixels(b, y) if p.output_c4 else y
+    return as_pixels(b, y) if p.output_c4 else y
 
 
-def _as_pixels(b: Builder, x: Value) -> Value:
+def as_pixels(b: Builder, x: Value) -> Value:
     """Each vector along the last axis as an image of one pixel, which is what a convolution takes."""
     return b.call(torch.reshape, x, (-1, b.sizes(x)[-1], 1, 1)).tagged("NC4HW4")
 
@@ -62,9 +67,18 @@ def rope(b: Builder, p: RoPEParam, query: Value, key: Value, cos: Value, sin: Va
         (key, p.kv_num_head, _norm(b, p.k_norm, "k_norm")),
     )
     return [
-        b.call(ops.rope, x, cos, sin, heads, p.head_dim, rotated, norm, rank=4).tagged("NHWC")
+        b.call(ops.rope, x, cos, sin, heads, p.head_dim, rotated, norm, rank=4, probe=_rotated).tagged("NHWC")
         for x, heads, norm in sides
     ]
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, heads: int, size: int, rotated: int, norm: Any) -> Tensor:
+    for table in (cos, sin):
+        if table.numel() % rotated or table.numel() < len(x) * rotated:
+            raise ValueError(f"{len(x)} tokens need {rotated} angles each, got {list(table.shape)}")
+    if norm and len(norm[0]) not in (1, size):
+        raise ValueError(f"it has {len(norm[0])} gains for heads of {size}")
+    return probe.meta_like(x).reshape(1, len(x), heads, size)
 
 
 def _norm(b: Builder, p: LayerNorm | None, field: str) -> tuple[Value, Value | None, float, bool] | None:
@@ -79,16 +93,29 @@ def _norm(b: Builder, p: LayerNorm | None, field: str) -> tuple[Value, Value | N
 def linear_attention(
     b: Builder, p: LinearAttentionParam, x: Value, gate: Value, beta: Value, weight: Value
 ) -> Value:
+    return mix_tokens(b, p, x, gate, beta, weight, partial(b.layer, rank=4))
+
+
+def mix_tokens(
+    b: Builder,
+    p: LinearAttentionParam,
+    x: Value,
+    gate: Value,
+    beta: Value,
+    weight: Value,
+    call: Callable[..., Value],
+) -> Value:
+    """Linear attention, where ``call`` takes the layer and its inputs."""
     packed, weight = x.layout == "NC4HW4", b.as_weight(weight)
     if packed:  # One sequence, as (length, channels, 1, 1).
         x = b.call(torch.permute, b.call(torch.flatten, x, 2), (2, 1, 0))
     if p.attn_type == "short_conv":
-        y = b.layer(ShortConv(), x, weight, rank=4)
+        y = call(ShortConv(), x, weight)
     elif p.attn_type == "gated_delta_rule":
         sizes = (p.num_k_heads, p.num_v_heads, p.head_k_dim, p.head_v_dim)
         if min(sizes) < 1 or p.num_v_heads % p.num_k_heads:
             raise ValueError(f"expected positive sizes, and key heads that divide value heads, got {sizes}")
-        y = b.layer(GatedDeltaRule(*sizes, p.use_qk_l2norm), x, gate, beta, weight, rank=4)
+        y = call(GatedDeltaRule(*sizes, p.use_qk_l2norm), x, gate, beta, weight)
     else:
         raise ValueError(f"expected the type 'gated_delta_rule' or 'short_conv', got {p.attn_type[:40]!a}")
-    return _as_pixels(b, y) if packed else y
+    return as_pixels(b, y) if packed else y
