@@ -160,15 +160,15 @@ class _Stream(NamedTuple):
     codes: UInt8Array
 
 
-def packed_stream(quan: IDSTQuan) -> tuple[UInt8Array, int, int, int] | None:
-    """A view of the codes, their count and width, and the value of code 0, if code c means that plus c."""
+def packed_stream(quan: IDSTQuan) -> tuple[UInt8Array, int, int] | None:
+    """A view of the codes, their width, and the value of code 0, if code c means that plus c."""
     if quan.type != Encoding.PACKED or len(quan.index) or not len(quan.buffer):
         return None
     stream = _parse(quan)
     values = stream.table.tolist()
     if values != list(range(values[0], values[0] + (1 << stream.width))):
         return None
-    return stream.codes, stream.size, stream.width, values[0]
+    return stream.codes, stream.width, values[0]
 
 
 def _parse(quan: IDSTQuan) -> _Stream:

@@ -11,12 +11,8 @@ from . import limits
 from .errors import MNNError, printable
 from .external import inline
 from .foreign import HEAD, download_stub, foreign_format
-<<<<<<< Updated upstream
-from .graphs import all_ops, check_graphs, check_weight_total
-=======
 from .fused import unfuse
-from .graphs import check_graphs, check_weight_total
->>>>>>> Stashed changes
+from .graphs import all_ops, check_graphs, check_weight_total
 from .reader import read
 from .schema import Net
 
