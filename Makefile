@@ -9,9 +9,11 @@ demo: $(VENV)/.base
 
 test: lint
 	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto tests/devices
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto -m "not slow"
+	$(BIN)/pytest -q -m "not slow" tests/devices
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

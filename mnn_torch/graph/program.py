@@ -80,6 +80,13 @@ class Program(fx.GraphModule):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self._copy(lambda state: copy.deepcopy(state, memo), memo)
 
+    def _replicate_for_data_parallel(self) -> Self:
+        # fx's replica shares the tables of layers and parameters, which DataParallel then fills with its own.
+        replica = object.__new__(type(self))
+        tables = {"_parameters": {}, "_buffers": self._buffers.copy(), "_modules": self._modules.copy()}
+        vars(replica).update(vars(self), **tables, _is_replica=True)
+        return replica
+
     def _copy(self, transform: Any, memo: dict[int, Any] | None = None) -> Self:
         create, args, state = self.__reduce__()
         result = create(*args)

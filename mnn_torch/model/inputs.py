@@ -44,8 +44,11 @@ def _prepare(spec: TensorSpec, x: Any, float_dtype: torch.dtype) -> Tensor:
     return x
 
 
-def explain(specs: Sequence[TensorSpec], inputs: Sequence[Tensor]) -> str | None:
-    """Why the graph may have failed on these inputs, if their shapes are not the file's."""
+def explain(specs: Sequence[TensorSpec], inputs: Sequence[Tensor], device: torch.device) -> str | None:
+    """Why the graph may have failed on these inputs, if their device or their shapes are not the model's."""
+    for spec, x in zip(specs, inputs, strict=True):
+        if x.device != device and (x.ndim or not x.is_cpu):  # Every device takes a lone number from the CPU.
+            return f"input {describe(spec)} is on {x.device}, but the model is on {device}"
     for spec, x in zip(specs, inputs, strict=True):
         if x.ndim == 4 and spec.shape[spec.channel_axis] not in (-1, x.shape[spec.channel_axis]):
             return _wrong_channels(spec, x)

@@ -91,7 +91,7 @@ class Model(Program):
             return reaching_all_parameters(self, run_batch(self._run, self.batching, inputs))
         except (RuntimeError, ValueError, IndexError) as error:
             ours = not torch.compiler.is_compiling() and type(error) in (RuntimeError, ValueError, IndexError)
-            if ours and (reason := explain(self.input_specs, inputs)):
+            if ours and (reason := explain(self.input_specs, inputs, self._anchor.device)):
                 raise InputError(f"{reason} ({' '.join(str(error).split())})") from error
             raise
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..support import devices
 from .reduction import widen
 
 _SWEEPS = 5
@@ -90,7 +91,7 @@ def svd_by_rotations(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _has_lapack(x: Tensor) -> bool:
     """MPS has no kernel for an SVD, nor for the gradient of a determinant."""
-    return x.device.type in ("cpu", "cuda")
+    return devices.backend(x) in ("cpu", "cuda")
 
 
 def _diagonals(x: Tensor) -> Tensor:

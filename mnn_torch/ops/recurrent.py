@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..support import tracing
+from ..support import devices, tracing
 from .control import recur
 
 Cell = Literal["lstm", "gru", "gru_reset_first", "rnn"]
@@ -48,7 +48,7 @@ def run_cell(
     first = [zeros if s is None else s.reshape(-1, size).expand_as(zeros) for s in state]
     x = x if w_ih is not None else _reorder(x, order, 2)
     x = x.flip(0) if reverse else x
-    if _fuses(cell, x) and (w_ih is not None or width <= _MAX_IDENTITY or x.is_cuda):
+    if _fuses(cell, x) and (w_ih is not None or width <= _MAX_IDENTITY or devices.backend(x) == "cuda"):
         w_ih = torch.eye(width, dtype=x.dtype, device=x.device) if w_ih is None else w_ih
         biases = [x.new_zeros(width) if bias is None else bias for bias in (b_ih, b_hh)]
         y, *last = _fused(cell, x, [w_ih, w_hh, *biases], first)
@@ -162,11 +162,11 @@ def _fuses(cell: Cell, x: Tensor) -> bool:
 
 
 def _fused(cell: Cell, x: Tensor, weights: list[Tensor], state: list[Tensor]) -> tuple[Tensor, ...]:
-    if x.is_cpu and torch.is_autocast_enabled("cpu") and x.dtype != torch.float64:
-        # torch picks oneDNN before autocast narrows the input, and fails if the processor lacks that dtype.
-        dtype = torch.get_autocast_dtype("cpu")
+    if (dtype := devices.autocast_dtype(x)) and x.dtype != torch.float64:
+        # MPS's autocast leaves these ops out. On the CPU, torch picks oneDNN before autocast narrows the
+        # input, and fails if the processor lacks that dtype.
         x, weights, state = x.to(dtype), [w.to(dtype) for w in weights], [s.to(dtype) for s in state]
-    if x.is_cuda:
+    if devices.backend(x) == "cuda":
         # cuDNN wants the weights in one buffer.
         pieces = torch.cat([w.reshape(-1) for w in weights]).split([w.numel() for w in weights])
         weights = [piece.view(w.shape) for piece, w in zip(pieces, weights, strict=True)]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..support.devices import divide
 from .reduction import widen
 
 MAX_SAMPLES = 1024
@@ -34,7 +35,7 @@ def roi_pool(x: Tensor, rois: Tensor, *, size: tuple[int, int], scale: float) ->
 
 
 def _bins(first: Tensor, last: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
-    step = (last - first + 1).clamp(min=1) / torch.full_like(first, count)
+    step = divide((last - first + 1).clamp(min=1), count)
     edges = [torch.zeros_like(step)]
     for _ in range(count):
         edges.append(edges[-1] + step)  # As MNN does: a sum that rounds up takes in one more pixel.
@@ -87,7 +88,7 @@ def _sample_points(
     first: Tensor, last: Tensor, bins: int, samples: int, aligned: bool
 ) -> tuple[Tensor, Tensor]:
     """Positions (R, bins, S) along one axis, and which of the S each region uses."""
-    step = (last - first if aligned else (last - first).clamp(min=1))[:, None] / bins
+    step = divide(last - first if aligned else (last - first).clamp(min=1), bins)[:, None]
     counts = torch.full_like(step, samples) if samples > 0 else step.detach().nan_to_num().ceil()
     most = samples if samples > 0 else _longest(counts)
     if most > MAX_SAMPLES:
@@ -138,7 +139,7 @@ def _crop_points(first: Tensor, last: Tensor, count: int, end: int) -> Tensor:
     if count == 1:
         return 0.5 * (first + last) * end
     # Every rounding is MNN's, since they decide whether a box's edge at 1.0 is inside the image.
-    step = (last - first) * end / torch.full_like(first, count - 1)
+    step = divide((last - first) * end, count - 1)
     return first * end + torch.arange(count, dtype=first.dtype, device=first.device) * step
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..support import devices
 from .reduction import widen
 
 
@@ -23,7 +24,7 @@ def grid_sample(
     _check(x.shape, grid)
     # torch's kernels lack a second derivative, and some modes on MPS.
     learning = torch.is_grad_enabled() and (x.requires_grad or grid.requires_grad)
-    if not (nearest or learning) and x.device.type in ("cpu", "cuda"):
+    if not (nearest or learning) and devices.backend(x) in ("cpu", "cuda"):
         padding = "zeros" if zeros else "border"
         return F.grid_sample(widen(x), widen(grid), "bilinear", padding, align_corners).to(x.dtype)
     flat = widen(x).flatten(2)

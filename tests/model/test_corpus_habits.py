@@ -64,15 +64,6 @@ def test_pickle_and_meta(name):
     assert [(x.shape, x.dtype) for x in outputs] == [(x.shape, x.dtype) for x in expected]
 
 
-@devices.needs_accelerator
-@each_model
-def test_devices_match_the_cpu(name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    for device in devices.ACCELERATORS:
-        actual = mnn_torch.load(corpus.path(name), device=device)(*(x.to(device) for x in inputs(name)))
-        assert_matches(actual, load(name)(*inputs(name)), TOLERANCE)
-
-
 @each_model
 def test_compile(name):
     compiled = torch.compile(load(name), fullgraph=True, backend="aot_eager")

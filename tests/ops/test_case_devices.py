@@ -1,56 +1,11 @@
-"""Every row of the case table on other devices. None of this needs MNN."""
+"""Every row of the case table on ``meta`` and under autocast. ``tests/devices`` has a device with values."""
 
 import pytest
 import torch
 
-from mnn_torch.format.schema import OpType
 from tests.cases import each_case
 from tests.support import devices
-from tests.support.checks import as_tuple, assert_matches
-
-RANDOM = {OpType.RandomNormal, OpType.RandomUniform}
-
-
-def assert_same(case, actual, expected, tolerance):
-    assert [x.shape for x in actual] == [x.shape for x in expected]
-    if not case.op_types & RANDOM:
-        assert_matches(actual, expected, tolerance)
-
-
-@pytest.fixture
-def exact_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-@devices.needs_accelerator
-@each_case(lambda case: devices.ACCELERATORS)
-def test_devices_match_the_cpu(case, exact_float32):
-    expected = devices.forward_and_backward(case.model(), case.inputs())
-    for device in devices.ACCELERATORS:
-        actual = devices.forward_and_backward(case.model().to(device), [x.to(device) for x in case.inputs()])
-        for got, wanted in zip(actual, expected, strict=True):
-            assert all(x.device.type == device for x in got)
-            assert_same(case, got, wanted, max(case.tolerance, 1e-4))
-
-
-@devices.needs_cuda
-@each_case(lambda case: devices.ACCELERATORS and not case.data_dependent and OpType.Svd not in case.op_types)
-@torch.no_grad()
-def test_cuda_graph(case):
-    """Svd is left out: torch reads the solver's status back."""
-    model, inputs = case.model().cuda(), [x.cuda() for x in case.inputs()]
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        model(*inputs)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        outputs = as_tuple(model(*inputs))
-    for x in inputs:
-        if x.is_floating_point():
-            x.mul_(0.75)
-    graph.replay()
-    assert_same(case, outputs, as_tuple(model(*inputs)), 1e-4)
+from tests.support.checks import as_tuple
 
 
 @each_case(lambda case: not case.parity_only and not case.data_dependent)
@@ -79,23 +34,7 @@ def test_mps_kernels(case):
 
 @each_case(lambda case: not case.parity_only)
 def test_autocast(case):
-    for device in ("cpu", *devices.ACCELERATORS):
-        model, inputs = case.model().to(device), [x.to(device) for x in case.inputs()]
-        expected, _ = devices.forward_and_backward(model, inputs)
-        actual, gradients = devices.forward_and_backward(autocast(model, device), inputs)
-        assert_same(case, actual, expected, 8 * torch.finfo(torch.bfloat16).eps)
-        assert all(x.dtype == torch.float32 for x in gradients)
-        # What an earlier layer hands over under autocast is already narrowed, while the weights are not.
-        narrowed = [x.bfloat16() if x.is_floating_point() else x for x in inputs]
-        actual, _ = devices.forward_and_backward(autocast(model, device), narrowed)
-        expected = as_tuple(model(*(x.float() if x.is_floating_point() else x for x in narrowed)))
-        assert_same(case, actual, expected, 8 * torch.finfo(torch.bfloat16).eps)
-
-
-def autocast(model, device):
-    wrapper = torch.nn.ModuleList([model])
-    wrapper.forward = torch.autocast(device, torch.bfloat16)(model)
-    return wrapper
+    devices.assert_autocasts(case.model(), case.inputs(), torch.device("cpu"))
 
 
 def test_the_checks_notice_what_they_are_for():

@@ -1,4 +1,4 @@
-"""The devices at hand, and what can be checked of the others without them."""
+"""Checks that hold on any device, and what can be checked of CUDA and MPS on ``meta``."""
 
 from functools import cache
 from importlib.resources import files
@@ -10,12 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.checks import as_tuple
-
-_PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-ACCELERATORS = [name for name, present in _PRESENT.items() if present]
-needs_accelerator = pytest.mark.skipif(not ACCELERATORS, reason="no CUDA or MPS device is present")
-needs_cuda = pytest.mark.skipif(not _PRESENT["cuda"], reason="no CUDA device is present")
+from tests.support.checks import as_tuple, assert_matches
 
 
 def forward_and_backward(model, inputs):
@@ -30,6 +25,20 @@ def forward_and_backward(model, inputs):
         torch.arange(y.numel(), device=y.device).float().cos().to(y.dtype).view(y.shape) for y in smooth
     ]
     return outputs, torch.autograd.grad(smooth, sources, weights, materialize_grads=True)
+
+
+def assert_autocasts(model, inputs, device):
+    """Under autocast the outputs stay near float32's, and the gradients are float32."""
+    narrow = torch.nn.ModuleList([model])
+    narrow.forward = torch.autocast(device.type, torch.bfloat16)(model)
+    tolerance = 8 * torch.finfo(torch.bfloat16).eps
+    actual, gradients = forward_and_backward(narrow, inputs)
+    assert_matches(actual, model(*inputs), tolerance)
+    assert all(x.dtype == torch.float32 for x in gradients)
+    # What an earlier layer hands over under autocast is already narrowed, while the weights are not.
+    narrowed = [x.bfloat16() if x.is_floating_point() else x for x in inputs]
+    actual, _ = forward_and_backward(narrow, narrowed)
+    assert_matches(actual, model(*(x.float() if x.is_floating_point() else x for x in narrowed)), tolerance)
 
 
 class Dispatched(TorchDispatchMode):
@@ -77,6 +86,7 @@ def _native_functions():
     return {entry["func"].partition("(")[0]: entry for entry in yaml.load(text, yaml.CSafeLoader)}
 
 
+@cache
 def has_mps_kernel(op):
     """Whether torch declares an MPS kernel for an op such as "aten::add.Tensor", or builds it from others."""
     entry = _native_functions()[op.removeprefix("aten::")]

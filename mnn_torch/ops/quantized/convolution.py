@@ -1,12 +1,12 @@
 """Convolution with integer weights on integer activations."""
 
-import contextlib
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...support.devices import divide, without_autocast
 from ...support.sizes import fixed_float32
 from ...support.tracing import exporting_onnx
 from .rounding import Float32Buffers, Grid, round_through_, scale_, shift_, to_steps
@@ -80,7 +80,7 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         grid = self.output_grid
-        with _without_autocast(x):
+        with without_autocast(x):
             steps = x.float() if self.form == "integer_bias" else to_steps(x, self.input_grid.scale)
             y = self._codes(steps, self.integers(), grid or Grid())
         if grid is None:
@@ -96,9 +96,9 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
         low, high = self.weight_range
         low, high = (min(low, -16), max(high, 16)) if self.form == "tflite" else (low, high)
         rows = weight.flatten(1)
-        needed = torch.maximum(rows.amax(1) / (high + 0.49), rows.amin(1) / (low - 0.49))
+        needed = torch.maximum(divide(rows.amax(1), high + 0.49), divide(rows.amin(1), low - 0.49))
         if self.form != "float_bias":
-            needed = torch.maximum(needed, bias.abs() / (_LARGEST_BIAS * self.input_grid.scale))
+            needed = torch.maximum(needed, divide(bias.abs(), _LARGEST_BIAS * self.input_grid.scale))
         if self.form == "tflite":
             needed = needed.max()
         return torch.where(needed > self.weight_scale.abs(), needed * (1 + 0.49 / high), self.weight_scale)
@@ -121,7 +121,7 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
         y = scale_(self._sums(steps, weight, totals * offset), _channels(scale))
         if self.form == "integer_bias":
             return shift_(y, _channels((bias - totals * offset) * scale))
-        bias = (bias - totals * scale * offset * source.scale) / target.scale + target.zero
+        bias = divide(bias - totals * scale * offset * source.scale, target.scale) + target.zero
         return shift_(scale_(y, ratio), _channels(bias))
 
     def _sums(self, steps: Tensor, weight: Tensor, start: Tensor) -> Tensor:
@@ -132,9 +132,3 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
 
 def _channels(vector: Tensor) -> Tensor:
     return vector.view(-1, 1, 1)
-
-
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    kind = x.device.type
-    active = kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.autocast(kind, enabled=False) if active else contextlib.nullcontext()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...support.devices import divide
 from ...support.gradients import straight_through
 from ..channel_scale import Scale, scale
 from ..pooling import PoolAxis
@@ -98,7 +99,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     span = torch.where(span == 0, low.abs().clamp(min=2**-14), span)
     zero = round_through_(-(low * 255) / span) - 128
     codes = quantize(x, (torch.full_like(span, 255) / span)[0], zero[0])
-    return codes, (span / 255).to(x.dtype), zero.to(x.dtype)
+    return codes, divide(span, 255).to(x.dtype), zero.to(x.dtype)
 
 
 def dequantize_range(
@@ -106,9 +107,10 @@ def dequantize_range(
 ) -> Tensor:
     """TensorFlow's Dequantize: codes from ``least`` to ``most`` stand for ``low`` to ``high``."""
     x, low, high = codes.float(), low.float().reshape(-1)[0], high.float().reshape(-1)[0]
-    step = (high - low) / float(most - least)
+    step = divide(high - low, float(most - least))
     if mode == "SCALED":
-        y = x * (torch.maximum(low / float(least), high / float(most)) if least else high / float(most))
+        step = divide(high, float(most))
+        y = x * (torch.maximum(divide(low, float(least)), step) if least else step)
     elif mode == "MIN_FIRST":
         rounded = round_through_(low / torch.where(step == 0, 1.0, step)) * step
         y = x * step + (torch.where(step == 0, low, rounded) - float(least) * step)

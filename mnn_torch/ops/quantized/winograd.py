@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...support.devices import divide
 from .convolution import Int8Conv2d, Integers
 from .rounding import Grid, quantize, reciprocal, round_through_
 
@@ -66,7 +67,7 @@ class WinogradInt8Conv2d(Int8Conv2d):
         sums = sums * (self.filter_scale.T * self.tile_scale)[..., None, None]
         y = F.conv_transpose2d(sums.flatten(0, 1), self.from_tiles.view(-1, 1, *self.unit), None, self.unit)
         y = F.pad(y, (0, width - y.shape[3], 0, height - y.shape[2]))[:, 0].unflatten(0, (-1, len(bias)))
-        return y * reciprocal(target.scale) + (bias / target.scale + target.zero).view(-1, 1, 1)
+        return y * reciprocal(target.scale) + (divide(bias, target.scale) + target.zero).view(-1, 1, 1)
 
 
 def _powers(tile: int, count: int) -> np.ndarray:
