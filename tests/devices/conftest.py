@@ -1,39 +1,27 @@
-"""Tests on a second device: the emulated one, or a real one that ``MNN_TORCH_DEVICE`` names.
+"""A test that takes ``device`` runs on each back end, and one that takes ``cuda`` on that alone.
 
-A test that takes ``device`` runs under CUDA's rules and under MPS's; one that takes ``cuda`` runs under
-CUDA's alone. TF32 is as torch leaves it, so a test that compares numbers itself also takes ``exact``.
+TF32 is as torch leaves it, so a test that compares numbers itself also takes ``exact``.
 """
 
-import os
-
 import pytest
-import torch
 
 from mnn_torch.checking.precision import full_precision
 
-REAL = os.environ.get("MNN_TORCH_DEVICE")
-if not REAL:
-    from . import emulator
+from .backends import BACKENDS, second_device
 
 
-def _device(backend):
-    if not REAL:
-        with emulator.playing(backend) as device:
-            yield device
-    elif backend == REAL:
-        yield torch.empty(0, device=REAL).device
-    else:
-        pytest.skip(f"it is for {backend}")
-
-
-@pytest.fixture(params=[REAL] if REAL else ["cuda", "mps"])
+@pytest.fixture(params=BACKENDS)
 def device(request):
-    yield from _device(request.param)
+    with second_device(request.param) as device:
+        yield device
 
 
 @pytest.fixture
 def cuda():
-    yield from _device("cuda")
+    if "cuda" not in BACKENDS:
+        pytest.skip("it is for CUDA")
+    with second_device("cuda") as device:
+        yield device
 
 
 @pytest.fixture

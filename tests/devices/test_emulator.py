@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from mnn_torch.checking.metrics import relative_error
 from mnn_torch.checking.precision import full_precision
 
-from .conftest import REAL
+from .backends import REAL
 
 pytestmark = pytest.mark.skipif(bool(REAL), reason="the device is real")
 
