@@ -1,4 +1,4 @@
-"""A small classifier's file, built without MNN's converter so that these tests need no MNN."""
+"""Models for the tests on a second device. None needs MNN or its converter."""
 
 import functools
 
@@ -10,6 +10,16 @@ from mnn_torch.format.builder import NetBuilder
 from mnn_torch.format.schema import DataFormat, OpType
 from tests.cases.case import floats
 from tests.cases.convolution import table
+
+
+_models = {}
+
+
+def on(device, case):
+    """The row's model and inputs. Importing takes longer than running, so each row is imported once."""
+    if id(case) not in _models:
+        _models[id(case)] = case.model()
+    return _models[id(case)].to(device), [x.to(device) for x in case.inputs()]
 
 
 @functools.cache

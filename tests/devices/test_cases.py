@@ -9,16 +9,9 @@ from tests.cases import each_case
 from tests.support.checks import as_tuple, assert_matches
 from tests.support.devices import assert_autocasts, forward_and_backward
 
+from .models import on
+
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("exact")]
-
-_models = {}
-
-
-def on(device, case):
-    """The row's model and inputs. Importing takes longer than running, so each row is imported once."""
-    if id(case) not in _models:
-        _models[id(case)] = case.model()
-    return _models[id(case)].to(device), [x.to(device) for x in case.inputs()]
 
 
 @each_case()

@@ -15,8 +15,6 @@ from tests.support.checks import assert_matches
 from .backends import BACKENDS
 from .models import classifier, images
 
-RANDOM = {OpType.RandomNormal, OpType.RandomUniform}
-
 
 @pytest.fixture
 def cuda(cuda, monkeypatch):
@@ -44,7 +42,7 @@ def test_preprocessing_is_recorded_too(cuda, exact):
     assert_matches(fast(second.to(cuda)), expected, 1e-4)
 
 
-@each_case(lambda case: case.op == OpType.Svd or (case.op in RANDOM and case.table.seed))
+@each_case(lambda case: case.op == OpType.Svd or case.label == "seeded")
 def test_what_waits_for_the_device_runs_eagerly(case, cuda, exact):
     model, inputs = case.model().to(cuda), [x.to(cuda) for x in case.inputs()]
     with pytest.warns(RuntimeWarning, match="runs uncompiled"):
