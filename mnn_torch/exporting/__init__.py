@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..checking.metrics import relative_error, rounds_activations
+from ..checking.precision import full_precision
 from ..format.errors import MNNError, printable
 from ..importer.batching import sample_inputs
 from ..model.inputs import prepare
@@ -104,7 +105,7 @@ def export_onnx(
         if progress:
             print(text, file=sys.stderr, flush=True)
 
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]), full_precision():
         model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
         example = model.example_inputs() if inputs is None else _as_examples(model, inputs)
         model(*example)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..checking.precision import full_precision
 from ..model.module import Model
 from .edits import check_edits
 from .interface import renamed
@@ -27,5 +28,6 @@ def rewrite(
     resized = check_edits(model)
     net = renamed(updated_net(model, resized, weights), input_names, output_names)
     packed = pack(net, model.source.external or None if side_file is None else side_file)
-    rounded, output_error = verify(model, packed.opened().net, resized, inputs)
+    with full_precision():
+        rounded, output_error = verify(model, packed.opened().net, resized, inputs)
     return packed, SaveReport(name, packed.size, rounded, output_error)

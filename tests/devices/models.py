@@ -11,7 +11,6 @@ from mnn_torch.format.schema import DataFormat, OpType
 from tests.cases.case import floats
 from tests.cases.convolution import table
 
-
 _models = {}
 
 
