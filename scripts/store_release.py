@@ -1,4 +1,4 @@
-"""Keep what a user of this release would store, for ``tests/test_stored.py`` to open in later ones.
+"""Keep what a user of this release would store, for ``tests/model/test_stored.py`` to open in later ones.
 
 python -m scripts.store_release
 """

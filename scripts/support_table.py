@@ -5,6 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import mnn_torch
+from mnn_torch.importer.quantized.annotated import KERNELS
+from mnn_torch.importer.registry import LOWERINGS
 from tests.cases import families
 
 CATALOGUE = Path(__file__).parents[1] / "ops"
@@ -25,11 +27,24 @@ checked against the MNN runtime or, where that cannot run the op or gets it wron
 """
 
 
-def pages_of(op):
-    """The pages with a heading or a table row about the op."""
+def family_of(op):
+    """The name of the module or package that lowers the op."""
+    if op == "Input":
+        return "movement"
+    lowering = next(item for kind, item in LOWERINGS.items() if getattr(kind, "name", "") == op)
+    return lowering.function.__module__.split(".lowerings.")[1].split(".")[0]
+
+
+def describes(family, op):
+    """Whether the family's page has a heading or a table row about the op."""
     about = re.compile(rf"^(#.*|\|[^|]*)\b{op}\b", re.MULTILINE)
-    pages = sorted(CATALOGUE.glob("*.md"))
-    return [page for page in pages if page.name != "README.md" and about.search(page.read_text())]
+    return bool(about.search((CATALOGUE / f"{family}.md").read_text()))
+
+
+def pages_of(op):
+    """The op's own page, then that of int8 if it runs differently there."""
+    in_int8 = op in [kind.name for kind in KERNELS]
+    return list(dict.fromkeys([family_of(op), *["quantized"] * in_int8]))
 
 
 def render():
@@ -42,7 +57,7 @@ def render():
     for op in sorted(mnn_torch.supported_ops(), key=str.lower):
         cases = [case for case in rows[op] if case.op.name == op] or rows[op]
         others = sum(case.reference is not None for case in cases)
-        links = ", ".join(f"[{page.stem}]({page.name})" for page in pages_of(op))
+        links = ", ".join(f"[{page}]({page}.md)" for page in pages_of(op))
         gaps = ", ".join(sorted({test for case in cases if case.op.name == op for test in case.gaps}))
         lines.append(f"| {op} | {links} | {len(cases) - others or ''} | {others or ''} | {gaps} |\n")
     return INTRODUCTION.format(count=len(lines)) + "".join(lines)

@@ -58,6 +58,8 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("Eltwise", lambda p, s: shape(s) != shape(s, 1),
          "it reads stale memory past the end of the smaller operand"),
         ("Eltwise", lambda p, s: len(p.coeff), "it does not run with coefficients"),
+        ("PReLU", lambda p, s: len(p.slope) > 1 and s.inputs[0].layout != "NC4HW4",
+         "it assumes NC4HW4 storage"),
     ],
     "layout": [
         ("ConvertTensor", scrambles_axes, "at this rank it permutes the shape but not the data"),
@@ -92,11 +94,6 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("DeconvolutionDepthwise", lambda p, s: any(p.common.pads[2:]), "it crashes with large end pads"),
         ("Deconvolution", lambda p, s: p.quan_parameter.has_scale_int,
          "it crashes on, or refuses, has_scaleInt"),
-        ("MatMul", transposes_a_vector, "it refuses a transposed vector"),
-        ("InnerProduct", lambda p, s: p.quan_parameter is not None, "it reads no quantised weights"),
-        ("InnerProduct", batched, "it adds the bias to the first row only"),
-        ("PReLU", lambda p, s: len(p.slope) > 1 and s.inputs[0].layout != "NC4HW4",
-         "it assumes NC4HW4 storage"),
         ("Dilation2D", batched, "it pads every item but the first with zeros"),
         ("Im2Col Col2Im", lambda p, s: max(p.common.dilate_x, p.common.dilate_y) > 1,
          "it counts the patches without the dilation"),
@@ -127,6 +124,8 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("ScatterNd ScatterElements", binary("MAXIMUM MINIMUM"),
          "it ignores updates that combine by MAXIMUM or MINIMUM"),
         ("ScatterNd", lambda p, s: len(shape(s)) != shape(s)[-1] + 1, "it miscounts the size of a slice"),
+    ],
+    "selection": [
         ("Where", lambda p, s: p is None, "without a parameter table it gives a row per element"),
         ("ReverseSequence", lambda p, s: 0 in given(s, 1), "it fails on a length of 0"),
         ("Reverse", lambda p, s: given(s, 1)[0] < 0, "it reads outside the shape for a negative axis"),
@@ -136,13 +135,15 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("Reduction", lambda p, s: p.operation.name in ("ASUM", "SUMSQ"), "it does not run ASUM or SUMSQ"),
         ("Reduction", lambda p, s: 0 in shape(s) or 0 in shape(s, 1),
          "it writes one element for an empty input or list of axes"),
+        ("Segment", always, "it merges the segments after a gap in the ids"),
+        ("Histogram", lambda p, s: s.inputs[0].dtype == torch.uint8,
+         "it counts only the last value of each uint8 bin"),
+    ],
+    "ranking": [
         ("ArgMin", tagged("NC4HW4"), "on NC4HW4 it finds the largest"),
         ("ArgMax", tagged("NC4HW4"), "Caffe's form scrambles most shapes"),
         ("ArgMax ArgMin", lambda p, s: not floats(p, s), "it compares the bits of integers as floats"),
         ("TopKV2", always, "it puts equal elements in another order"),
-        ("Segment", always, "it merges the segments after a gap in the ids"),
-        ("Histogram", lambda p, s: s.inputs[0].dtype == torch.uint8,
-         "it counts only the last value of each uint8 bin"),
     ],
     "normalization": [
         ("GroupNorm BatchNorm InstanceNorm", always, "it does not run this op on a CPU"),
@@ -153,6 +154,9 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("Normalize", lambda p, s: p.channel_shared, "it reads past a shared scale"),
     ],
     "matrices": [
+        ("MatMul", transposes_a_vector, "it refuses a transposed vector"),
+        ("InnerProduct", lambda p, s: p.quan_parameter is not None, "it reads no quantised weights"),
+        ("InnerProduct", batched, "it adds the bias to the first row only"),
         ("EyeLike", lambda p, s: len(shape(s)) > 3, "it fills only the first matrix"),
         ("Svd", always,
          "its singular vectors may have the opposite signs, and only square matrices are right"),
@@ -166,7 +170,7 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
         ("RNNSequenceGRU", lambda p, s: p.is_bidirectional_rnn and p.keep_all_outputs,
          "it never writes the last state of the backward direction"),
     ],
-    "control": [
+    "tensor_array": [
         ("TensorArrayRead", lambda p, s: given(s, 1)[0] < 0,
          "for a negative index it reads with the first element's shape"),
         ("TensorArrayConcat", lambda p, s: p.axis < 0, "it indexes shapes out of range for a negative axis"),
@@ -176,8 +180,11 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
          "where a command names one tensor twice, it uses the last offset for both"),
     ],
     "regions": [
-        ("ROIPooling GridSample", tagged("NHWC"), "on NHWC it takes the height for the channels"),
+        ("ROIPooling", tagged("NHWC"), "on NHWC it takes the height for the channels"),
         ("ROIAlign", tagged("NHWC"), "it crashes on NHWC"),
+    ],
+    "warp": [
+        ("GridSample", tagged("NHWC"), "on NHWC it takes the height for the channels"),
         ("GridSample", lambda p, s: p.backward and len(shape(s)) == 5, "its backward form fails on a volume"),
     ],
     "detection": [

@@ -11,6 +11,7 @@ import pytest
 
 import mnn_torch
 from mnn_torch import cli, data
+from mnn_torch.comparing.defects import DEFECTS
 from mnn_torch.importer import registry
 from scripts import support_table
 
@@ -54,5 +55,25 @@ def test_support_table_is_fresh():
     assert written == support_table.render(), "run python -m scripts.support_table"
 
 
-def test_every_op_has_a_page():
-    assert [op for op in sorted(mnn_torch.supported_ops()) if not support_table.pages_of(op)] == []
+def test_every_op_is_on_the_page_of_its_family():
+    ops = sorted(mnn_torch.supported_ops())
+    assert [op for op in ops if not support_table.describes(support_table.family_of(op), op)] == []
+
+
+def test_every_family_has_its_operators_lowerings_cases_and_page():
+    def names(folder, *others):
+        found = {path.stem for path in (ROOT / folder).iterdir() if path.suffix in ("", ".py", ".md")}
+        return {name for name in found if name[0] not in "_."} - set(others)
+
+    families = set(map(support_table.family_of, mnn_torch.supported_ops()))
+    assert names("mnn_torch/ops", "state") == families
+    assert names("mnn_torch/importer/lowerings", "supplied") == families
+    assert names("tests/cases", "case") == families
+    assert names("ops", "README") == families
+
+
+def test_each_known_defect_names_a_page_about_its_op():
+    rows = [(page, op) for page, rows in DEFECTS.items() for ops, *_ in rows for op in ops.split()]
+    assert [
+        (page, op) for page, op in rows if page != "quantized" and not support_table.describes(page, op)
+    ] == []

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ...format.schema import OpType, Pool, Pool3D, PoolPadType, PoolType
 from ...ops import pooling as ops
+from ...ops.convolution import patches
 from .. import probe, windows
 from ..builder import Builder
 from ..registry import lowers
@@ -63,3 +64,17 @@ def _with_indices(b: Builder, p: Pool, image: Value) -> tuple[Value, ...]:
 
 def _probe_global(x: Tensor, *_: object) -> Tensor:
     return windows.probe_layer(x.shape[1], x.shape[1], lambda _, size: min(size, 1))(x)
+
+
+@lowers(OpType.PoolGrad)
+def pool_gradient(b: Builder, p: Pool, x: Value, pooled: Value, gradient: Value) -> Value:
+    def shape(x: Tensor, pooled: Tensor, gradient: Tensor, *_: object) -> Tensor:
+        if pooled.shape != gradient.shape or x.shape[:2] != pooled.shape[:2]:
+            found = ", ".join(str(list(item.shape)) for item in (x, pooled, gradient))
+            raise ValueError(f"expected a pooling's input, result and gradient, got shapes {found}")
+        return probe.meta_like(x)
+
+    images = [windows.as_image(b, item) for item in (x, pooled, gradient)]
+    axes = None if p.is_global else windows.pool_axes(p)
+    y = b.call(patches.pool_gradient, *images, axes, p.type == PoolType.MAXPOOL, probe=shape)
+    return windows.like_input(b, y, x)

@@ -1,13 +1,11 @@
-"""Ops on sliding patches: Im2Col, Col2Im, Dilation2D and the gradients that MNN's trainer writes."""
+"""Ops on sliding patches: Im2Col, Col2Im, Dilation2D and the filters' gradient that MNN's trainer writes."""
 
 import math
 
-from torch import Tensor
-
-from ....format.schema import Convolution2D, OpType, Pool, PoolType
+from ....format.schema import Convolution2D, OpType
 from ....format.weights import conv_weight
 from ....ops.convolution import patches as ops
-from ... import probe, windows
+from ... import windows
 from ...builder import Builder
 from ...registry import lowers
 from ...values import Stored, Value
@@ -53,17 +51,3 @@ def filter_gradient(b: Builder, p: Convolution2D, x: Value, gradient: Value) -> 
     image, padding = windows.pad_input(b, windows.as_image(b, x), window)
     args = image, windows.as_image(b, gradient), *window[:3], padding, c.group
     return b.call(ops.filter_gradient, *args, rank=4)
-
-
-@lowers(OpType.PoolGrad)
-def pool_gradient(b: Builder, p: Pool, x: Value, pooled: Value, gradient: Value) -> Value:
-    def shape(x: Tensor, pooled: Tensor, gradient: Tensor, *_: object) -> Tensor:
-        if pooled.shape != gradient.shape or x.shape[:2] != pooled.shape[:2]:
-            found = ", ".join(str(list(item.shape)) for item in (x, pooled, gradient))
-            raise ValueError(f"expected a pooling's input, result and gradient, got shapes {found}")
-        return probe.meta_like(x)
-
-    images = [windows.as_image(b, item) for item in (x, pooled, gradient)]
-    axes = None if p.is_global else windows.pool_axes(p)
-    y = b.call(ops.pool_gradient, *images, axes, p.type == PoolType.MAXPOOL, probe=shape)
-    return windows.like_input(b, y, x)
