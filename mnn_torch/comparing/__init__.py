@@ -20,7 +20,7 @@ from ..saving import unwrap
 from ..support.extras import require
 from .defects import known_defect
 from .distance import Distance
-from .recording import Tap
+from .recording import Watched
 from .result import Comparison, LayerResult, OutputResult
 from .sides import Measures, Sides
 
@@ -110,28 +110,30 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _is_close(found: Distance, tap: Tap, tolerance: float) -> bool:
-    if tap.value.dtype == torch.int32:
+def _is_close(found: Distance, tensor: Watched, tolerance: float) -> bool:
+    if tensor.value.dtype == torch.int32:
         return not found.error
-    return found.error <= tolerance or found.largest <= 1.01 * tap.rounding
+    return found.error <= tolerance or found.largest <= 1.01 * tensor.rounding
 
 
 def _layers(sides: Sides, runs: Sequence[Measures], tolerance: float) -> tuple[LayerResult, ...]:
     trace, layers = sides.ours, []
     tensors = defaultdict(list)
-    for name, tap in trace.taps.items():
-        tensors[tap.position].append(name)
+    for name, tensor in trace.watched.items():
+        tensors[tensor.position].append(name)
     changed = {name.split(".")[0]: name for name in sides.changed.values()}
     for position, step in trace.steps.items():
         names = tensors[position]
         accumulated = [
             run.accumulated[name].error for run in runs for name in names if name in run.accumulated
         ]
-        local = [(run.local[name], trace.taps[name]) for run in runs for name in names if name in run.local]
+        local = [
+            (run.local[name], trace.watched[name]) for run in runs for name in names if name in run.local
+        ]
         if not local and step.identifier not in changed:
             continue
-        diverged = not all(_is_close(found, tap, tolerance) for found, tap in local)
-        theirs = next((sides.theirs.taps[name] for name in names if name in sides.theirs.taps), None)
+        diverged = not all(_is_close(found, tensor, tolerance) for found, tensor in local)
+        theirs = next((sides.theirs.watched[name] for name in names if name in sides.theirs.watched), None)
         cause = known_defect(sides.theirs.steps[theirs.position]) if diverged and theirs else None
         if step.identifier in changed:
             diverged, cause = True, f"'{changed[step.identifier]}' has changed since the model was loaded"

@@ -31,7 +31,7 @@ class Step(NamedTuple):
     int8: bool
 
 
-class Tap(NamedTuple):
+class Watched(NamedTuple):
     """A tensor that can be compared."""
 
     position: int
@@ -51,10 +51,10 @@ class Recording:
         written = {net.tensor_name[index]: index for op in net.oplists for index in op.output_indexes}
         walk.run(written[name] for name in outputs)
         self.steps = {position: _step(walk, position) for position in walk.lowered}
-        self.taps = _taps(walk, outputs)
+        self.watched = _watched(walk, outputs)
         self.is_quantised = any(step.int8 for step in self.steps.values())
         self.is_random = any(has(step.op.type, Trait.RANDOM) for step in self.steps.values())
-        parts = walk.b.finish([tap.node for tap in self.taps.values()])
+        parts = walk.b.finish([tensor.node for tensor in self.watched.values()])
         parts.graph.output_node().args = (None,)  # So that a run lets go of each result after its last use.
         self.program = Program(parts.graph, parts.attributes, parts.origins).eval()
 
@@ -87,15 +87,15 @@ class _Run(fx.Interpreter):
         self.trace, self.expected, self.refeed = trace, expected, refeed
         self.found: dict[str, Distance] = {}
         self.names = defaultdict(list)
-        for name, tap in trace.taps.items():
+        for name, tensor in trace.watched.items():
             if name in expected:
-                self.names[tap.node].append(name)
+                self.names[tensor.node].append(name)
 
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
         for name in self.names.get(n, ()):
             expected = self.expected[name]
-            drawn = has(self.trace.steps[self.trace.taps[name].position].op.type, Trait.RANDOM)
+            drawn = has(self.trace.steps[self.trace.watched[name].position].op.type, Trait.RANDOM)
             if not drawn:
                 self.found[name] = distance(result, expected)
             if (self.refeed or drawn) and result.shape == expected.shape:
@@ -110,11 +110,11 @@ def _step(walk: Walk, position: int) -> Step:
     return Step(layer_name(op, walk.tensors), walk.names[position], op, inputs, outputs, int8)
 
 
-def _taps(walk: Walk, outputs: Sequence[str]) -> dict[str, Tap]:
+def _watched(walk: Walk, outputs: Sequence[str]) -> dict[str, Watched]:
     """The tensors that MNN can be asked for by name. Of one that is written twice, it has the last value."""
     plan, uses = walk.dispatch.plan, Counter(walk.tensors)
     last = {index: position for position, op in enumerate(walk.ops) for index in op.output_indexes}
-    taps = {}
+    watched = {}
     for position, (_, results) in walk.lowered.items():
         op = walk.ops[position]
         if has(op.type, Trait.STORED) or any(isinstance(x, Array) for x in results):
@@ -129,5 +129,5 @@ def _taps(walk: Walk, outputs: Sequence[str]) -> dict[str, Tap]:
                 continue
             rounding = 1.0 if x.dtype in codes.BYTES else abs(grid.scale) if grid else 0.0
             node = walk.b.node(codes.codes_of(walk.b, x) if codes.is_cast_of_codes(x) else x)
-            taps[name] = Tap(position, node, x, rounding)
-    return taps
+            watched[name] = Watched(position, node, x, rounding)
+    return watched

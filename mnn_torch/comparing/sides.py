@@ -93,10 +93,10 @@ class Sides:
         # Integer codes on one side and real values on the other have no common unit.
         self.shared = [
             name
-            for name, tap in self.ours.taps.items()
-            if name in self.theirs.taps and self.theirs.taps[name].value.dtype == tap.value.dtype
+            for name, tensor in self.ours.watched.items()
+            if name in self.theirs.watched and self.theirs.watched[name].value.dtype == tensor.value.dtype
         ]
-        if unmatched := len(self.ours.taps) - len(self.shared):
+        if unmatched := len(self.ours.watched) - len(self.shared):
             self.notes.append(
                 f"{unmatched} tensors have no match by name; their errors count for the next layer."
             )
@@ -107,7 +107,7 @@ class Sides:
         """Run both sides. Asking MNN for more tensors can change its results, so outputs get a run apart."""
         specs = input_specs(self.reference)
         given = {spec.name: inputs[i] for spec, i in zip(specs, self.inputs, strict=True)}
-        int8 = {name for name, tap in self.theirs.taps.items() if tap.value.dtype == torch.int8}
+        int8 = {name for name, tensor in self.theirs.watched.items() if tensor.value.dtype == torch.int8}
         ask = functools.partial(run_in_mnn, process, self.reference, given, int8=int8)
         try:
             plain = ask(list(dict.fromkeys(self.outputs.values())))
@@ -118,7 +118,7 @@ class Sides:
             raise MNNRuntimeError(f"{self.name}: {where}{error}{why}") from None
         expected = {ours: plain[theirs] for ours, theirs in self.outputs.items()}
         outputs = {name: distance(actual[name], x) for name, x in expected.items() if not self.ours.is_random}
-        computed = [name for name in self.shared if not self.theirs.taps[name].value.is_static]
+        computed = [name for name in self.shared if not self.theirs.watched[name].value.is_static]
         for names in filter(None, dict.fromkeys(map(tuple, (self.shared, computed)))):
             try:
                 expected |= ask(names)
@@ -133,7 +133,7 @@ class Sides:
 
     def _culprit(self, ask: Callable[[Sequence[str]], object]) -> Step | None:
         """The first layer that MNN cannot compute, by bisection."""
-        names = [name for name, tap in self.theirs.taps.items() if not tap.value.is_static]
+        names = [name for name, tensor in self.theirs.watched.items() if not tensor.value.is_static]
 
         def fails(last: int) -> bool:
             try:
@@ -143,7 +143,7 @@ class Sides:
             return False
 
         first = bisect.bisect_left(range(len(names)), True, key=fails)
-        return self.theirs.steps[self.theirs.taps[names[first]].position] if first < len(names) else None
+        return self.theirs.steps[self.theirs.watched[names[first]].position] if first < len(names) else None
 
 
 def _rebuilt(model: Model) -> Net | None:

@@ -23,7 +23,7 @@ from ..importer.batching import sample_inputs
 from ..model.inputs import prepare
 from ..model.module import Model
 from ..support.extras import require
-from .names import Dims, name_ports
+from .names import Dims, name_interface
 
 Inputs = tuple[Tensor, ...]
 Axis = tuple[int, int]
@@ -61,8 +61,8 @@ class OnnxReport:
 
     def __str__(self) -> str:
         lines = [f"Wrote {self.path}"]
-        for side, ports in (("input", self.inputs), ("output", self.outputs)):
-            lines += [f"  {side} '{name}' [{', '.join(map(str, dims))}]" for name, dims in ports.items()]
+        for side, interface in (("input", self.inputs), ("output", self.outputs)):
+            lines += [f"  {side} '{name}' [{', '.join(map(str, dims))}]" for name, dims in interface.items()]
         lines += [f"  error {error:.1e} at {_listed(shapes)}" for shapes, error in self.errors.items()]
         return "\n".join(printable(line, 1000) for line in lines)
 
@@ -166,8 +166,8 @@ def _write(
     program = _trace(
         model, traced, [(i, axis) for i, axis in batch + free if traced[i].shape[axis] > 1], opset
     )
-    ports = name_ports(program.model, model.input_specs, model.output_specs, batch)
-    declared = list(ports[0].values())
+    interface = name_interface(program.model, model.input_specs, model.output_specs, batch)
+    declared = list(interface[0].values())
     if any(isinstance(declared[i][0], int) for i, _ in batch):
         raise ExportError("torch could only trace it for one batch size")
     if frozen := [(i, axis) for i, axis in free if isinstance(declared[i][axis], int)]:
@@ -178,7 +178,7 @@ def _write(
         errors = _check(model, written, _trials(example, traced, declared, batch), tolerance, say)
         for file in sorted(Path(folder).iterdir(), key=written.__eq__):  # Side files of weights go first.
             os.replace(file, target.with_name(file.name))
-    return OnnxReport(target, *ports, errors)
+    return OnnxReport(target, *interface, errors)
 
 
 def _trace(model: Model, inputs: Inputs, free: list[Axis], opset: int | None) -> Any:

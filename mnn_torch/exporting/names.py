@@ -9,13 +9,13 @@ from ..graph.specs import TensorSpec
 Dims = tuple[int | str, ...]
 
 
-def name_ports(
+def name_interface(
     model: Any,
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
     batch: Collection[tuple[int, int]],
 ) -> tuple[dict[str, Dims], dict[str, Dims]]:
-    """Name the ports and free dimensions of an ``onnx_ir.Model``, and return the inputs' and outputs' shapes.
+    """Name the inputs, outputs and free dimensions of an ``onnx_ir.Model``, and return both sides' shapes.
 
     ``batch`` lists the (input, axis) pairs that count samples.
     """
@@ -24,26 +24,26 @@ def name_ports(
 
     ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of this machine.
     graph = model.graph
-    ports = {spec.name: value for spec, value in zip(inputs, graph.inputs, strict=True)}
+    interface = {spec.name: value for spec, value in zip(inputs, graph.inputs, strict=True)}
     for i, spec in enumerate(outputs):
         value = graph.outputs[i]
-        if spec.name not in ports and (value.producer() is None or value in ports.values()):
+        if spec.name not in interface and (value.producer() is None or value in interface.values()):
             graph.append(node := ir.node("Identity", [value]))
             node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
             value = node.outputs[0]
-        graph.outputs[i] = ports.setdefault(spec.name, value)
+        graph.outputs[i] = interface.setdefault(spec.name, value)
 
     values = list(ir.convenience.create_value_mapping(graph, include_subgraphs=False).values())
     for inner in graph.subgraphs():
         values += [*inner.inputs, *inner.initializers.values(), *(x for node in inner for x in node.outputs)]
-    taken = {value.name for value in values} | ports.keys()
+    taken = {value.name for value in values} | interface.keys()
     for value in values:
-        if (name := value.name) in ports:
+        if (name := value.name) in interface:
             while name in taken:
                 name += "_"
             value.name = name
             taken.add(name)
-    for name, value in ports.items():
+    for name, value in interface.items():
         value.name = name
 
     words = _dimension_words(graph.inputs, inputs, batch)
@@ -54,7 +54,7 @@ def name_ports(
     def shapes(specs: Sequence[TensorSpec]) -> dict[str, Dims]:
         return {
             spec.name: tuple(
-                size if isinstance(size, int) else str(size) for size in ports[spec.name].shape or ()
+                size if isinstance(size, int) else str(size) for size in interface[spec.name].shape or ()
             )
             for spec in specs
         }

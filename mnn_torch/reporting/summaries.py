@@ -76,7 +76,10 @@ class Summary:
             for layer, count in zip(self.layers, self.layer_parameters, strict=True)
             if count or not layer.folded
         ]
-        ports = [*(f"input  {_port(x)}" for x in self.inputs), *(f"output {_port(x)}" for x in self.outputs)]
+        interface = [
+            *(f"input  {_described(x)}" for x in self.inputs),
+            *(f"output {_described(x)}" for x in self.outputs),
+        ]
         folded = len(self.layers) - len(rows)
         totals = f"{len(rows)} layers, {self.parameters:,} parameters, {self.flops:,} FLOPs"
         after = [totals + (f"; constants and ops on sizes not shown: {folded}" if folded else "")]
@@ -85,7 +88,7 @@ class Summary:
         ]
         after += [f"cannot be imported: {self.problem}"] if self.problem else []
         columns = ("layer", "type", "output", "layout", "storage", "parameters", "FLOPs")
-        return TextTable([self.name, *ports], columns, rows, after, columns[-2:])
+        return TextTable([self.name, *interface], columns, rows, after, columns[-2:])
 
     def __repr__(self) -> str:
         return self._table().text()
@@ -141,11 +144,11 @@ def _stored_numbers(op: Op) -> int:
     return sum(x.size for x in arrays if x.dtype == np.float32 and x.size > 1)
 
 
-def _plain(port: TensorSpec | str) -> dict[str, Any]:
-    if isinstance(port, str):
-        return dict.fromkeys(TensorSpec._fields) | {"name": port}
-    return port._asdict() | {"shape": list(port.shape), "dtype": str(port.dtype).removeprefix("torch.")}
+def _plain(spec: TensorSpec | str) -> dict[str, Any]:
+    if isinstance(spec, str):
+        return dict.fromkeys(TensorSpec._fields) | {"name": spec}
+    return spec._asdict() | {"shape": list(spec.shape), "dtype": str(spec.dtype).removeprefix("torch.")}
 
 
-def _port(port: TensorSpec | str) -> str:
-    return port if isinstance(port, str) else "{name}: {dtype} {shape} {layout}".format(**_plain(port))
+def _described(spec: TensorSpec | str) -> str:
+    return spec if isinstance(spec, str) else "{name}: {dtype} {shape} {layout}".format(**_plain(spec))

@@ -10,7 +10,7 @@ from torch import Tensor
 from .tracing import exporting_onnx, is_static, specialised
 
 Number = Any
-"""An ``int``, a ``float`` or torch's symbolic twin of either."""
+"""An ``int``, a ``float`` or torch's symbolic form of either."""
 
 _HALF_ULP = 2.0**-24
 

@@ -93,22 +93,22 @@ def _branch(
 ) -> tuple["subgraphs.Scope", list[Value]]:
     """Both branches take the same arguments, whichever of them they use."""
     graph, scope = subgraphs.find(b, (p.then_graph, p.else_graph)[side]), subgraphs.Scope(b)
-    ports = {graph.tensors[tensor]: tensor for tensor in graph.inputs}
+    tensors = {graph.tensors[tensor]: tensor for tensor in graph.inputs}
     values: dict[int, Value] = {}
     for x, aliases in zip(inputs, p.aliases_inputs, strict=False):
         if aliases.data:
             inner = scope.capture(x, exact)
-            values |= {ports[name]: inner for name in aliases.data if name in ports}
+            values |= {tensors[name]: inner for name in aliases.data if name in tensors}
     return scope, scope.run(graph, values, _outputs(b, p, graph, side))
 
 
 def _outputs(b: Builder, p: IfParam, graph: SubGraphProto, side: int) -> list[int]:
     count = len(b.op.output_indexes)
-    ports = {graph.tensors[tensor]: tensor for tensor in graph.outputs}
+    tensors = {graph.tensors[tensor]: tensor for tensor in graph.outputs}
     named = [
-        ports[pair.data[side]]
+        tensors[pair.data[side]]
         for pair in p.aliases_outputs
-        if len(pair.data) == 2 and pair.data[side] in ports
+        if len(pair.data) == 2 and pair.data[side] in tensors
     ]
     if len(named) != len(p.aliases_outputs) or len(named or graph.outputs) < count:
         raise ValueError(f"a branch lacks some of its {count} outputs")
