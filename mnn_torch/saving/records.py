@@ -103,7 +103,7 @@ def _updated_op(
     elif resized:
         op = with_count(op, weights[0].tensor.shape)
     for field, tensor in values.items():
-        _store(op, field, tensor, storage)
+        store(op, field, tensor, storage)
     return op
 
 
@@ -113,7 +113,7 @@ def _checked(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _store(op: Op, path: str, tensor: Tensor, storage: Storage) -> None:
+def store(op: Op, path: str, tensor: Tensor, storage: Storage) -> None:
     holder, field = field_at(op, path)
     old = getattr(holder, field)
     values = tensor.to("cpu", torch.float32, memory_format=torch.contiguous_format).numpy()
