@@ -18,6 +18,7 @@ from mnn_torch.format.weights import storage
 from mnn_torch.saving import packing
 from tests.importer.test_corpus import READS_STALE_MEMORY
 from tests.saving.steps import X, assert_mnn_agrees, head_of, layer_named, tune
+from tests.saving.tracing.saved import save_and_match
 from tests.support import corpus, oracle
 from tests.support.checks import assert_matches
 
@@ -167,25 +168,34 @@ EDITS = {
     "stem.*kernel_size": put("stem", nn.Conv2d(3, 8, 1)),
     "stem.*Sequential": put("stem", nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Tanh())),
     "norm.*Identity": put("norm", nn.Identity()),
-    "width in 'stem": put("stem", nn.Conv2d(3, 9, 3, padding=1)),
     "stem.*padding_mode='reflect'": lambda model: setattr(
         layer_named(model, "stem")[1], "padding_mode", "reflect"
     ),
-    "stem.*NaN": lambda model: layer_named(model, "stem")[1].bias.data.fill_(torch.nan),
     "hook on 'up": lambda model: layer_named(model, "up")[1].register_forward_hook(
         lambda module, args, y: -y
     ),
     "'adapter' was added": lambda model: model.add_module("adapter", nn.Linear(2, 2)),
     "parameter 'gain'": lambda model: model.register_parameter("gain", nn.Parameter(torch.ones(1))),
     "graph was edited at 'depthwise": drop_a_relu,
+}
+FAULTS = {
+    "width in 'stem": put("stem", nn.Conv2d(3, 9, 3, padding=1)),
+    "stem.*NaN": lambda model: layer_named(model, "stem")[1].bias.data.fill_(torch.nan),
     "meta device": lambda model: model.to("meta"),
 }
 
 
-@pytest.mark.parametrize("message", EDITS)
-def test_an_edit_that_the_file_cannot_express_is_named(message, classifier, tmp_path):
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_that_the_file_cannot_express_is_traced(edit, classifier, tmp_path):
     model = mnn_torch.load(classifier())
-    EDITS[message](model)
+    EDITS[edit](model)
+    save_and_match(model, tmp_path, model.example_inputs())
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_model_that_does_not_run_is_refused(message, classifier, tmp_path):
+    model = mnn_torch.load(classifier())
+    FAULTS[message](model)
     with pytest.raises(mnn_torch.MNNError, match=message):
         mnn_torch.save(model, tmp_path / "m.mnn")
     assert not list(tmp_path.iterdir())

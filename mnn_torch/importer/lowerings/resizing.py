@@ -13,8 +13,8 @@ from ..builder import Builder
 from ..registry import lowers
 from ..values import Sym, Value
 
-_MODES: dict[int, Mode] = {1: "nearest", 2: "bilinear", 3: "bicubic", 4: "nearest_round"}
-_COORDINATES: dict[Ctm, Coordinates] = {
+MODES: dict[int, Mode] = {1: "nearest", 2: "bilinear", 3: "bicubic", 4: "nearest_round"}
+COORDINATES: dict[Ctm, Coordinates] = {
     Ctm.AlignCorners: "align_corners",
     Ctm.HalfPixels: "half_pixel",
     Ctm.PytorchHalfPixels: "pytorch_half_pixel",
@@ -30,13 +30,13 @@ def resize(b: Builder, p: Resize, x: Value) -> Value:
 
 @lowers(OpType.Interp, OpType.Interp3D)
 def interp(b: Builder, p: Interp, x: Value, target: Value | None = None) -> Value:
-    if p.resize_type not in _MODES:
+    if p.resize_type not in MODES:
         raise ValueError(f"resizeType must be 1, 2, 3 or 4, got {p.resize_type}")
     if target is None and b.context.net.usage == Usage.INFERENCE_STATIC:
         return _explicit_steps(b, p, x, _described_shape(b))
     per_axis = target is not None and target.meta.numel() == x.rank
     by_scales = per_axis and target is not None and target.dtype.is_floating_point
-    options = {"mode": _MODES[p.resize_type], "coordinates": coordinates_of(p, by_scales), "layout": x.layout}
+    options = {"mode": MODES[p.resize_type], "coordinates": coordinates_of(p, by_scales), "layout": x.layout}
     if target is None:
         return _from_fields(b, p, x, options)
     if by_scales:
@@ -57,9 +57,9 @@ def coordinates_of(p: Interp, by_scales: bool) -> Coordinates:
         if p.half_pixel_centers and p.resize_type != 1:
             return "half_pixel"
         return "align_corners" if p.align_corners and not by_scales else "asymmetric"
-    if p.ctm not in _COORDINATES:
+    if p.ctm not in COORDINATES:
         raise ValueError(f"MNN does not implement the coordinate mode {p.ctm.name}")
-    return _COORDINATES[p.ctm]
+    return COORDINATES[p.ctm]
 
 
 def _spatial(x: Value, depth: Any, height: Any, width: Any) -> tuple[Any, ...]:
@@ -117,7 +117,7 @@ def _explicit_steps(b: Builder, p: Interp, x: Value, shape: list[Any]) -> Value:
     axes = (p.depth_scale, p.depth_offset), (p.height_scale, p.height_offset), (p.width_scale, p.width_offset)
     steps = _per_axis(x, _spatial(x, *axes))
     shape = [None if step is None else size for size, step in zip(shape, steps, strict=True)]
-    return b.call(resample_any_axes, x, shape, steps, _MODES[p.resize_type], "asymmetric", x.layout)
+    return b.call(resample_any_axes, x, shape, steps, MODES[p.resize_type], "asymmetric", x.layout)
 
 
 def _described_shape(b: Builder) -> list[int]:

@@ -1,0 +1,94 @@
+"""Tracing a module down to the ops that have emitters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from ...checking.exports import explained, quiet
+from ...checking.signature import Flattened
+from ...checking.trials import resized, runs
+from ...format.errors import MNNError
+from ...support.substitutes import Substitutes, substituting
+from .emitters.recurrent import KERNELS
+from .opaque import Call, recording
+from .registry import EMITTERS, REWRITES, by_position
+
+
+class Capture(NamedTuple):
+    program: ExportedProgram
+    calls: list[Call]
+
+
+def capture(module: Flattened, substitutes: Substitutes) -> Capture:
+    """Export ``module`` for its own examples and free sizes."""
+    calls: list[Call] = []
+    with (
+        quiet(),
+        explained(MNNError, "torch.export cannot trace it"),
+        recording(calls),
+        substituting(substitutes),
+    ):
+        with mock.patch.multiple(torch._VF, create=True, **KERNELS), mock.patch.multiple(torch, **KERNELS):
+            program = _export(module)
+        program = program.run_decompositions(_decompositions())
+    for output in program.graph_signature.output_specs:
+        if output.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
+            name = str(output.target).removeprefix("module.")
+            raise MNNError(f"it changes '{name}' as it runs, and a file keeps nothing between calls")
+    return Capture(program, calls)
+
+
+def _export(module: Flattened) -> ExportedProgram:
+    inputs = _traceable(module)
+
+    def export(free: list[dict[int, Any]]) -> ExportedProgram:
+        shapes = (tuple(free),) if any(free) else None
+        return torch.export.export(module, tuple(map(Tensor.clone, inputs)), dynamic_shapes=shapes)
+
+    try:
+        return export(module.free)
+    except torch._dynamo.exc.UserError as error:
+        if "Constraints violated" not in str(error):
+            raise
+    # A named size must hold over its whole range, and the default range has no end.
+    return export([dict.fromkeys(axes, Dim.DYNAMIC) for axes in module.free])
+
+
+def _traceable(module: Flattened) -> tuple[Tensor, ...]:
+    """The examples, with free sizes of 1 doubled: torch takes those for constants."""
+    inputs = module.examples
+    ones = {(i, axis): 2 for i, axes in enumerate(module.free) for axis in axes if inputs[i].shape[axis] == 1}
+    for sizes in (ones, {key: size for key, size in ones.items() if key[1] == 0}):
+        if sizes and runs(module, longer := resized(inputs, sizes)) is not None:
+            return longer
+    return inputs
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = {op: function for op, function in torch_decompositions().items() if op not in EMITTERS}
+    return table | {op: functools.partial(_rewrite, op) for op in REWRITES}
+
+
+@functools.cache
+def torch_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Those that lead to core ATen, and for the ops that they leave, any that torch has."""
+    functional = {
+        op: function
+        for op, function in decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
+    }
+    return functional | torch.export.default_decompositions().materialize()
+
+
+def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    result = REWRITES[op](*by_position(op, args, kwargs))
+    if result is Ellipsis:
+        return torch_decompositions()[op](*args, **kwargs)
+    return result

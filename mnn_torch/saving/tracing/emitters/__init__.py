@@ -1,0 +1,25 @@
+"""An emitter for each op, by family. Importing the package fills the registry."""
+
+from . import (  # noqa: F401
+    activations,
+    attention,
+    comparisons,
+    control,
+    convolution,
+    elementwise,
+    generation,
+    image,
+    indexing,
+    matrices,
+    movement,
+    normalization,
+    padding,
+    pooling,
+    quantized,
+    ranking,
+    recurrent,
+    reduction,
+    resizing,
+    scattering,
+    space,
+)

@@ -1,0 +1,86 @@
+"""Folding scales, shifts and activations into the op before them."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...format.schema import BinaryOp, BinaryOpOperation, Convolution2D, OpType, Scale
+from .builder import Builder
+from .graph import to_array
+from .values import Value, without_repeats
+
+
+def scaled(g: Builder, x: Value, scale: Tensor | None, shift: Tensor | None) -> Value | None:
+    """``x * scale + shift`` without leaving NC4HW4, if ``x`` is there and they only vary by channel."""
+    if x.source is None or not x.wire.is_packed or not x.is_float:
+        return None
+    a, b = (_per_channel(x, torch.tensor(own) if t is None else t) for t, own in ((scale, 1.0), (shift, 0.0)))
+    if a is None or b is None:
+        return None
+    p = _open_convolution(x)
+    if p is not None and len(p.weight) and not g.job.encodings.holds(p.weight):
+        assert p.common is not None
+        rows = p.common.input_count if x.wire.step.op.type == OpType.Deconvolution else 1
+        weight = p.weight if scale is None else (p.weight.reshape(rows, len(a), -1) * a[:, None]).reshape(-1)
+        return _again(g, x, replace(p, weight=weight, bias=p.bias * a + b))
+    if (a == a[0]).all() and (b == b[0]).all() and (scale is None or shift is None):
+        return None
+    return g.in_place(OpType.Scale, Scale(channels=len(a), scale_data=a, bias_data=b), x)
+
+
+def activated(g: Builder, x: Value, low: Any, high: Any) -> Value | None:
+    """A ReLU or a ReLU6 as part of the op that gives ``x``, if that can hold it."""
+    if low != 0 or high not in (6, math.inf) or x.source is None or x.wire.shared or not x.is_float:
+        return None
+    if (p := _open_convolution(x)) is not None:
+        assert p.common is not None
+        return _again(g, x, replace(p, common=replace(p.common, relu=high != 6, relu6=high == 6)))
+    step = x.wire.step
+    is_sum = step.op.main == BinaryOp(op_type=BinaryOpOperation.ADD) and _is_own(x)
+    if high == math.inf and is_sum and all(wire.shape == x.wire.shape for wire in step.inputs):
+        return _again(g, x, replace(step.op.main, activation_type=1))
+    return None
+
+
+def _per_channel(x: Value, data: Tensor) -> np.ndarray | None:
+    """A constant as one finite number for each channel of the wire that holds ``x``."""
+    outer, channels = x.wire.shape[:2]
+    if data.ndim > x.rank or not isinstance(channels, int) or not data.isfinite().all():
+        return None
+    data = data.reshape((1,) * (x.rank - data.ndim) + data.shape)
+    if any(size not in (1, own) for size, own in zip(data.shape, x.shape, strict=True)):
+        return None
+    data = without_repeats(data)
+    if data.numel() > 1:
+        axis = max(range(x.rank), key=data.size)
+        order = x.order or range(x.rank)
+        before = math.prod(size for size, place in zip(x.shape, order, strict=True) if place < order[axis])
+        if not data.numel() == data.shape[axis] == channels or before != outer:
+            return None
+    return to_array(data.float().flatten().expand(channels))
+
+
+def _is_own(x: Value) -> bool:
+    """Whether the op that gives ``x`` was written by an emitter, and nothing else reads its result."""
+    return not x.wire.shared and x.wire.grid is None and not x.wire.step.op.name
+
+
+def _open_convolution(x: Value) -> Convolution2D | None:
+    p = x.wire.step.op.main
+    if not isinstance(p, Convolution2D) or not _is_own(x) or len(x.wire.step.inputs) > 1:
+        return None
+    return None if p.common is None or p.common.relu or p.common.relu6 else p
+
+
+def _again(g: Builder, x: Value, table: Any) -> Value:
+    """The op that gives ``x`` with other settings. The first one is dropped if nothing else needs it."""
+    wire = x.wire
+    step = g.step(
+        replace(wire.step.op, main=table), wire.step.inputs, [(wire.shape, wire.dtype, wire.layout)]
+    )
+    step.place = wire.step.place
+    return replace(x, source=step.outputs[0])

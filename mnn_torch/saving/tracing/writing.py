@@ -1,0 +1,46 @@
+"""From a captured program to a net."""
+
+from collections.abc import Sequence
+
+from torch.export.graph_signature import InputKind, OutputKind
+
+from ...checking.signature import Flattened
+from ...format.schema import Net
+from ..report import SavedWeight
+from ..storage import Storages
+from .assemble import assemble
+from .builder import Builder
+from .capture import Capture
+from .encodings import Encodings
+from .graph import Job
+from .imports import imported_models
+from .values import BYTES, Value, Wire, constant
+from .walk import Walk, describe
+
+
+def write_net(
+    module: Flattened, captured: Capture, output_names: Sequence[str], storage: Storages = None
+) -> tuple[Net, list[SavedWeight]]:
+    """The net, and the weights that ``storage`` rounds."""
+    program, signature = captured.program, captured.program.graph_signature
+    g = Builder(Job(Encodings(model.source.net for model in imported_models(module).values()), storage))
+    stored, names = {**program.state_dict, **program.constants}, iter(module.input_names)
+    arguments, inputs = [], {}
+    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind != InputKind.USER_INPUT:
+            arguments.append(constant(stored[spec.target].detach()) if spec.target in stored else None)
+            continue
+        like = describe(g, node.meta["val"])
+        inputs[next(names)] = wire = g.input(like.shape, like.dtype)
+        arguments.append(x := Value(like.shape, like.dtype, wire))
+        g.sizes.learn(x)
+    leaves = {name for name, part in module.module.named_modules() if not any(True for _ in part.children())}
+    results = Walk(captured.calls, leaves).run(g, program.graph_module, arguments)
+    kinds = (spec.kind for spec in signature.output_specs)
+    values = [x for x, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
+    return assemble(g, inputs, {name: _port(g, x) for name, x in zip(output_names, values, strict=True)})
+
+
+def _port(g: Builder, x: Value) -> Wire:
+    wire = g.plain(x, narrow=True)
+    return g.converted(wire, x.dtype) if x.dtype in BYTES else wire
