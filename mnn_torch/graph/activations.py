@@ -33,6 +33,11 @@ _LAYERS: dict[type[nn.Module], tuple[Callable[..., Any], tuple[str, ...]]] = {
 _BY_FUNCTION = {function: kind for kind, (function, _) in reversed(_LAYERS.items())}
 
 
+def is_activation(function: object) -> bool:
+    """Whether a node's target is the function of an activation."""
+    return function in _BY_FUNCTION
+
+
 def layer_for(call: Call) -> nn.Module | None:
     """A new layer that makes this call, if it is an activation's."""
     if call == (F.hardtanh, (0, 6)):

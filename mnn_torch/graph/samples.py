@@ -12,6 +12,10 @@ Outputs = Tensor | tuple[Tensor, ...]
 Graph = Callable[..., Outputs]
 
 
+class UnevenResults(ValueError):
+    """The samples' results have shapes that cannot be joined."""
+
+
 def repeat(x: Tensor, count: int) -> Tensor:
     """``count`` copies of ``x``, joined on axis 0."""
     return x.expand(count, *x.shape).flatten(0, 1)
@@ -45,7 +49,13 @@ def loop_samples(graph: Graph, inputs: Sequence[Tensor], batched: Sequence[int])
         graph(*[x[sample : sample + 1] if i in batched else x for i, x in enumerate(inputs)])
         for sample in range(inputs[batched[0]].shape[0])
     ]
-    return tree_map(lambda *parts: torch.cat([torch.atleast_1d(x) for x in parts]), *results)
+    return tree_map(_concatenated, *results)
+
+
+def _concatenated(*parts: Tensor) -> Tensor:
+    if any(x.shape[1:] != parts[0].shape[1:] for x in parts):
+        raise UnevenResults(f"cannot join results of the shapes {[list(x.shape) for x in parts]} on axis 0")
+    return torch.cat([torch.atleast_1d(x) for x in parts])
 
 
 def _joined(stacked: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ class Trait(Flag):
     """It computes a result with as many channels as its first input, in the same order."""
     BATCH_FIRST = auto()
     """It takes axis 0 as the batch, and treats each sample alone."""
+    BY_CHANNEL = auto()
+    """Each result comes from one element and the numbers of its channel."""
     SHOWN_BY_SIZE = auto()
     """It treats each position on an axis alone, unless the size of that axis changes."""
 
@@ -58,7 +60,8 @@ _ROWS = {
     _POINTWISE | Trait.BROADCASTS: "BinaryOp Eltwise Select EltwiseInt8 QuantizedAdd",
     _POINTWISE | Trait.SHAPE_ONLY: "ZerosLike",
     Trait.KEEPS_WIDTH: "Softmax QuantizedSoftmax LayerNorm CumSum CumProd ZeroGrad",
-    _PER_CHANNEL: """Scale PReLU BatchNorm InstanceNorm GroupNorm Normalize LRN Interp3D GridSample PoolInt8
+    _PER_CHANNEL | Trait.BY_CHANNEL: "Scale PReLU BatchNorm",
+    _PER_CHANNEL: """InstanceNorm GroupNorm Normalize LRN Interp3D GridSample PoolInt8
         QuantizedAvgPool QuantizedMaxPool""",
     _PER_CHANNEL | Trait.SHARES_GRID: "Pooling Pooling3D Interp Resize",
     Trait.BATCH_FIRST: "InnerProduct Dilation2D ImageProcess CosineSimilarity",

@@ -16,7 +16,7 @@ from ..graph.specs import Shape, TensorSpec
 from ..support import sizes
 from . import limits, probe
 from .activations import add_activation_layers
-from .batching import BatchPlan, plan_batches
+from .batching import Batching, BatchPlan, Reader, plan_batches
 from .builder import Builder
 from .layers import describe
 from .lowerings.tensor_array import as_tensor
@@ -45,7 +45,7 @@ def convert(
     outputs: Sequence[str] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     random_weights: bool = False,
-    batches: bool = True,
+    batching: Batching = "auto",
 ) -> Imported:
     """Import the part of ``net`` that computes ``outputs``."""
     names = list(output_names(net) if outputs is None else outputs)
@@ -77,7 +77,7 @@ def convert(
                 raise
             failures.append((str(error), ", ".join(str(list(shape)) for shape in attempt.shapes)))
         else:
-            return _finish(walk, attempt.specs, attempt.shapes, values, names, batches)
+            return _finish(walk, attempt.specs, attempt.shapes, values, names, batching)
     raise MNNError("{} (with input shapes {}; if those are wrong, pass input_shapes=)".format(*failures[0]))
 
 
@@ -102,7 +102,7 @@ def _finish(
     shapes: list[Shape],
     values: list[Value],
     names: list[str],
-    batches: bool,
+    batching: Batching,
 ) -> Imported:
     b = walk.b
     b.name = "output"
@@ -113,11 +113,8 @@ def _finish(
         function = sizes.own_copy if node in views else sizes.contiguous
         nodes.append(b.emit("call_function", function, (node,), {}, probe.meta_like, x.meta))
     parts = b.finish(tuple(nodes), *PASSES, follow_widths)
-    plan = BatchPlan()
-    if batches:
-        plan = plan_batches(
-            parts.graph, parts.attributes, walk.ops, specs, shapes, all(x.exact for x in values)
-        )
+    reader = Reader(parts.graph, parts.attributes, walk.ops, walk.tensors, all(x.exact for x in values))
+    plan = plan_batches(reader, specs, shapes, batching)
     others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]
     add_activation_layers(walk, parts)
     outputs = []

@@ -12,6 +12,7 @@ from ..format import MNNError, open_model
 from ..format.files import ModelFile
 from ..format.schema import OpType
 from ..graph.program import Program
+from ..importer.batching import Batching
 from ..importer.convert import convert
 from ..importer.registry import LOWERINGS
 from ..support.checks import check_choice
@@ -19,7 +20,6 @@ from .module import Model
 from .provenance import Options, Provenance
 
 MissingWeights = Literal["error", "random"]
-Batching = Literal["samples", "graph"]
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def load(
     dtype: torch.dtype | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     missing_weights: MissingWeights = "error",
-    batching: Batching = "samples",
+    batching: Batching = "auto",
 ) -> Model:
     """Import a ``.mnn`` file as an ``nn.Module`` in eval mode.
 
@@ -56,8 +56,9 @@ def load(
         input_shapes: Example shapes by input name, for a file whose own are missing or wrong.
             The model still takes other sizes.
         missing_weights: "random" builds the architecture of a file whose weights were stripped.
-        batching: With "samples", N samples give the N single results joined on axis 0, even if the graph
-            was exported for one. "graph" always runs the graph as it stands, as MNN does.
+        batching: What a longer first axis means where the file has 1. With "samples", N samples give the N
+            single results joined on axis 0. "graph" runs the graph as it stands, as MNN does. "auto" takes
+            the one that the graph shows, and a call raises ``InputError`` if both work and they differ.
 
     Raises:
         MNNError: The file cannot be imported. The message names it and the cause.
@@ -68,9 +69,7 @@ def load(
         raise ValueError(f"dtype must be a floating-point type, got {dtype}")
     names = outputs if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
     shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
-    model = import_file(
-        open_model(source), Options(names, shapes, missing_weights == "random", batching == "samples")
-    )
+    model = import_file(open_model(source), Options(names, shapes, missing_weights == "random", batching))
     programs = [module for module in model.modules() if isinstance(module, Program)]
     narrowed = dtype is not None and dtype.itemsize < 4  # Then only the file holds the exact weights.
     model.source.release([] if narrowed else [x for program in programs for x in program.origins.values()])

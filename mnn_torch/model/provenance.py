@@ -13,6 +13,7 @@ import numpy as np
 from ..format import read, write
 from ..format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op, Table
 from ..graph.origins import Origin
+from ..importer.batching import Batching
 
 
 class Options(NamedTuple):
@@ -21,7 +22,7 @@ class Options(NamedTuple):
     outputs: Sequence[str] | None = None
     input_shapes: Mapping[str, Sequence[int]] | None = None
     random_weights: bool = False
-    batches: bool = True
+    batching: Batching = "auto"
 
 
 class Provenance:
@@ -66,6 +67,8 @@ class Provenance:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, net=read(state["net"]))
+        if isinstance(self.options.batching, bool):  # Pickles of 0.1.0 say only whether to plan batches.
+            self.options = self.options._replace(batching="auto" if self.options.batching else "graph")
 
 
 def _own_arrays(record: Table) -> None:

@@ -64,6 +64,7 @@ ALONG_TIME = {
     "attention": lambda m, x: ((m.linear(x) @ x.T).softmax(1) @ x)[0],
     "batch-axis-in-front": lambda m, x: m.linear(x.reshape(1, -1, 6)).softmax(1),
     "longest": lambda m, x: m.linear(x)[:8],
+    "convolution": lambda m, x: m.conv(x.T.reshape(1, 3, 2, -1)).softmax(3),
 }
 
 
@@ -72,20 +73,29 @@ def test_a_graph_exported_for_one_sample_takes_three(name, tmp_path):
     shape, function = ASSUMING_ONE[name]
     network, path = converted(function, [shape], tmp_path)
     x = torch.rand(3, *shape)
-    assert_matches(mnn_torch.load(path)(x), singles(network, x), 1e-5)
+    assert_matches(mnn_torch.load(path, batching="samples")(x), singles(network, x), 1e-5)
+    if shape == IMAGE:
+        assert_matches(mnn_torch.load(path)(x), singles(network, x), 1e-5)
 
 
 @pytest.mark.parametrize("name", ALONG_TIME)
 def test_a_free_first_axis_may_be_time(name, tmp_path):
     network, path = converted(ALONG_TIME[name], [VECTOR], tmp_path, free=True)
     x = torch.rand(10, *VECTOR)
-    assert_matches(mnn_torch.load(path)(x), network(x), 1e-5)
+    assert_matches(mnn_torch.load(path, batching="graph")(x), network(x), 1e-5)
+    if name in ("attention", "convolution"):
+        assert_matches(mnn_torch.load(path)(x), network(x), 1e-5)
+    else:
+        with pytest.raises(mnn_torch.InputError, match=r"layer '.*batching=.samples.*batching=.graph"):
+            mnn_torch.load(path)(x)
 
 
 def test_a_batch_axis_that_the_graph_moves_stays_there(tmp_path):
     network, path = converted(lambda m, x: m.conv(x).mean(2).permute(2, 0, 1), [IMAGE], tmp_path)
     x = torch.rand(3, *IMAGE)
     assert_matches(mnn_torch.load(path)(x), network(x), 1e-5)
+    assert_matches(mnn_torch.load(path, batching="samples")(x), singles(network, x), 1e-5)
+    assert mnn_torch.load(path)(x[:0]).shape == (6, 0, 4)
 
 
 def test_a_sum_that_pairs_pixels_in_memory_order_keeps_samples_apart():
@@ -149,6 +159,17 @@ def test_a_graph_run_per_sample_compiles_for_many_batch_sizes(fullgraph, tmp_pat
         weights = next(model.parameters()), network.conv.weight
         gradients = (torch.autograd.grad(y.square().sum(), w) for y, w in zip(results, weights, strict=True))
         assert_matches(*gradients, 1e-4)
+
+
+@corpus.each_model(where=lambda entry: entry["group"] != "no-oracle")
+@pytest.mark.filterwarnings("ignore:.*memory order")
+def test_published_models_take_an_empty_batch_and_never_find_one_ambiguous(name):
+    model = mnn_torch.load(corpus.path(name))
+    inputs = [torch.tensor(corpus.inputs(name)[spec.name]) for spec in model.input_specs]
+    assert "either" not in dict(model.batching.modes).values()
+    if all(x.ndim > 1 and len(x) == 1 for x in inputs):
+        with torch.no_grad():
+            assert {len(y) for y in as_tuple(model(*(x[:0] for x in inputs)))} == {0}
 
 
 @corpus.each_model("basic", where=lambda entry: all(len(x["shape"]) == 4 for x in entry["inputs"]))

@@ -2,16 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from torch import fx
-
-from ...format.schema import Op
 from ...graph.specs import Shape, TensorSpec
-from .trace import Trace
+from .readings import Mode, Reader, Reading
 
-Mode = Literal["graph", "rewritten", "vmap", "loop", "undefined"]
-"""As the graph stands; with constants that follow the batch; per sample, in two ways; not at all."""
+Batching = Literal["auto", "samples", "graph"]
 
 _MOST_INPUTS_TRIED = 8
 
@@ -22,8 +18,14 @@ class BatchPlan(NamedTuple):
     candidates: tuple[int, ...] = ()
     """The inputs whose first axis may count samples."""
     modes: tuple[tuple[tuple[int, ...], Mode], ...] = ()
-    """By the set of candidates that are longer than 1."""
+    """By the set of candidates that are longer than 1. The usual set comes first."""
     otherwise: Mode = "graph"
+    layers: tuple[str, ...] = ()
+    """For each of ``modes``, the layer at which the two readings part."""
+    sample_axes: tuple[int | None, ...] = ()
+    """Where each output has the samples, if the usual batch runs as the graph stands and keeps them apart."""
+    forced: bool = False
+    """Whether the user asked for samples, so that the graph as it stands is never an answer."""
 
 
 def sample_inputs(shapes: Sequence[Shape]) -> tuple[int, ...]:
@@ -33,43 +35,53 @@ def sample_inputs(shapes: Sequence[Shape]) -> tuple[int, ...]:
 
 
 def plan_batches(
-    graph: fx.Graph,
-    attributes: dict[str, Any],
-    ops: Sequence[Op],
-    specs: Sequence[TensorSpec],
-    shapes: Sequence[Shape],
-    exact_outputs: bool,
+    reader: Reader, specs: Sequence[TensorSpec], shapes: Sequence[Shape], batching: Batching
 ) -> BatchPlan:
-    """Trace the first axis through the graph, and rewrite constants that assume 1 where that is enough."""
+    """Read the first axis of each input that was probed at 1, and rewrite the graph where that is enough."""
+    forced = batching == "samples"
     candidates = tuple(i for i, shape in enumerate(shapes) if shape[:1] == (1,))
+    free = tuple(i for i, spec in enumerate(specs) if spec.shape[:1] in ((1,), (-1,)))
+    if forced and not set(free) <= set(candidates):  # The probe found no sizes that fit a single sample.
+        mode = reader.one_by_one(free)
+        return BatchPlan(free, ((free, mode),), mode, forced=True)
+    if batching == "graph" or not candidates:
+        return BatchPlan()
+
+    def read(enlarged: tuple[int, ...]) -> Reading:
+        if forced:
+            return reader.as_samples(enlarged)
+        return reader.as_shown(enlarged, images=any(_is_image(specs[i]) for i in enlarged))
+
     usual = sample_inputs(shapes)
-    if not candidates:
-        return BatchPlan()
+    readings = {enlarged: read(enlarged) for enlarged in dict.fromkeys([usual, *_sets(candidates)])}
+    modes = _settle_rewrites(reader, readings)
+    first = readings[usual]
+    otherwise: Mode = reader.one_by_one(candidates) if first.counts_samples else "either"
+    if len(modes) == 2 ** len(candidates) - 1 and set(modes.values()) <= {"graph", "rewritten"}:
+        candidates, otherwise = (), "graph"
+    layers = tuple(reading.layer for reading in readings.values())
+    return BatchPlan(candidates, tuple(modes.items()), otherwise, layers, first.sample_axes, forced)
 
-    def trace(enlarged: tuple[int, ...], repair: bool) -> tuple[Trace, Mode]:
-        # An image's first axis counts samples. Any other may be time, unless the graph shows otherwise.
-        images = any(len(shapes[i]) >= 4 and specs[i].shape[0] == 1 for i in enlarged)
-        result = Trace(graph, attributes, ops, enlarged, images, repair)
-        if result.repairs and result.concatenates:
-            return result, "rewritten"
-        if not (result.assumes_one or (images and (result.mixes or result.interleaves))):
-            return result, "graph"
-        if result.reads_data:
-            return result, "loop" if exact_outputs else "undefined"
-        return result, "vmap"
 
-    first, mode = trace(usual, repair=True)
-    if mode == "graph" and (usual == candidates or not first.mixes):
-        return BatchPlan()
-    if mode == "rewritten":
-        first.apply_repairs()
-        if len(candidates) == 1:
-            return BatchPlan(modes=((usual, mode),))
-        return BatchPlan(candidates, ((usual, mode),), "vmap")
-    others = [
-        (enlarged, trace(enlarged, repair=False)[1]) for enlarged in _sets(candidates) if enlarged != usual
-    ]
-    return BatchPlan(candidates, ((usual, mode), *others), mode)
+def _settle_rewrites(reader: Reader, readings: dict[tuple[int, ...], Reading]) -> dict[tuple[int, ...], Mode]:
+    """There is one graph, so only the usual batch may rewrite it, and only if no other needs it as it is."""
+    usual, first = next(iter(readings.items()))
+    affected = [enlarged for enlarged in readings if usual[0] in enlarged and enlarged != usual]
+    rewrites = first.mode == "rewritten" and all(readings[enlarged].counts_samples for enlarged in affected)
+    if rewrites:
+        first.rewrite()
+    modes: dict[tuple[int, ...], Mode] = {}
+    for enlarged, reading in readings.items():
+        unwritten = reading.mode == "rewritten" and not (rewrites and enlarged == usual)
+        outdated = rewrites and enlarged in affected
+        modes[enlarged] = reader.one_by_one(enlarged) if unwritten or outdated else reading.mode
+    return modes
+
+
+def _is_image(spec: TensorSpec) -> bool:
+    if len(spec.shape) != 4 or spec.shape[0] != 1:
+        return False
+    return spec.layout == "NC4HW4" or any(spec.shape[axis] in (1, 3, 4) for axis in (1, 3))
 
 
 def _sets(candidates: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

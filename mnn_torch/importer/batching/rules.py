@@ -1,95 +1,135 @@
-"""Which nodes keep samples apart. Any not listed here is taken to mix them, which is safe but slower."""
+"""Which calls keep samples apart. Any not listed here is taken to mix them, which is safe but slower."""
 
+import functools
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from ...format.schema import Axis, LayerNorm, Op
-from ...ops import elementwise, movement
+from ...graph.activations import is_activation
+from ...graph.traits import Trait
+from ...ops import elementwise, indexing, matrices, movement, normalization, ranking, reduction, selection
 from ...support import sizes
-
-RESHAPES = frozenset(
-    {
-        *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze),
-        *(movement.reshape_keeping_zeros, movement.flatten_to_matrix, movement.squeeze, movement.unsqueeze),
-    }
-)
-"""Targets that keep every element in its place in flat order."""
-
-SELECTING_OPS = frozenset({"StridedSlice", "SliceTf", "Slice", "Unpack", "Gather", "GatherV2"})
+from .. import probe
+from .evidence import SEQUENCE_LAYERS
+from .steps import COUNT, Step
 
 # If one of these works along an axis, that axis's size shows it.
-_SHOWN_BY_SIZE = SELECTING_OPS | {
-    *(
-        "BinaryOp",
-        "UnaryOp",
-        "Eltwise",
-        "ReLU",
-        "ReLU6",
-        "ELU",
-        "Selu",
-        "Sigmoid",
-        "TanH",
-        "Threshold",
-        "Select",
-    ),
-    *("Cast", "CastLike", "ZerosLike", "FloatToInt8", "Int8ToFloat", "EltwiseInt8", "Dequantize", "OneHot"),
-    *(
-        "Identity",
-        "ConvertTensor",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "ExpandDims",
-        "Permute",
-        "Transpose",
-    ),
-    *("Concat", "Pack", "Tile", "BroadcastTo", "Fill", "Padding", "Reduction", "MatMul", "BatchMatMul"),
-    *("ArgMax", "ArgMin", "Input"),
+_SHOWN_BY_SIZE = (nn.Linear, torch.movedim, reduction.moments, sizes.contiguous, sizes.own_copy)
+
+# Functions that work along some axes, and the position of the argument that names those.
+_AXES_ARGUMENT: dict[Any, int] = {
+    **dict.fromkeys((torch.softmax, torch.flip, reduction.cumulative_sum, reduction.cumulative_product), 1),
+    **dict.fromkeys((ranking.top_k, indexing.gather_elements), 2),
+    **dict.fromkeys((indexing.scatter_elements, selection.reverse_sequence), 3),
 }
-# These take axis 0 as the batch.
-_BATCH_FIRST = frozenset(
-    {
-        *("Convolution", "ConvolutionDepthwise", "Deconvolution", "DeconvolutionDepthwise", "InnerProduct"),
-        *(
-            "Convolution3D",
-            "ConvTranspose3D",
-            "ConvInt8",
-            "DepthwiseConvInt8",
-            "Pooling",
-            "Pooling3D",
-            "Dilation2D",
-        ),
-        *(
-            "Interp",
-            "Interp3D",
-            "Resize",
-            "DepthToSpace",
-            "SpaceToDepth",
-            "ImageProcess",
-            "GridSample",
-            "Crop",
-        ),
-        *("Scale", "PReLU", "LRN", "Normalize", "InstanceNorm", "BatchNorm", "GroupNorm", "CosineSimilarity"),
-    }
-)
+_LAST_AXES: dict[Any, tuple[int, ...]] = {
+    **dict.fromkeys(
+        (nn.LayerNorm, nn.RMSNorm, normalization.BiasedRMSNorm, normalization.standardize), (-1,)
+    ),
+    **dict.fromkeys((matrices.band_part, matrices.determinant), (-2, -1)),
+}
+_PAIR_ALL_OPERANDS = (indexing.gather_elements, indexing.scatter_elements, selection.reverse_sequence)
+_ONLY_FILL = (movement.fill, movement.expand, torch.tile)
+_FAR = 2**16
 
 
-def keeps_apart(node: fx.Node, module: Any, op: Op, axis: int, rank: int, operands: int) -> bool:
-    """Whether a node that leaves the size of ``axis`` as it is also treats each position on it alone.
-
-    ``operands`` counts its tensors that hold samples.
-    """
-    if isinstance(module, nn.Linear) or node.target in (sizes.contiguous, sizes.own_copy):
-        return True
-    if node.target in (movement.index, movement.assign, elementwise.reflow):
+def keeps_apart(step: Step) -> bool:
+    """Whether a call whose result has grown with the axis treats each position on that axis alone."""
+    callee, places = step.callee, [step.tensors.places[x] for x in step.sources]
+    if not places:
+        return callee in _ONLY_FILL or step.reshapes or step.has(Trait.RANDOM)
+    if callee in (movement.fill, movement.assign, elementwise.reflow):
         return False
-    if op.type.name in SELECTING_OPS:
-        return operands == 1
-    if op.type.name == "Softmax" and isinstance(op.main, Axis):
-        return op.main.axis % rank != axis
-    if op.type.name == "LayerNorm" and isinstance(op.main, LayerNorm):
-        return axis < rank - 1 and (axis == 0 or op.main.group <= 1)
-    return op.type.name in _SHOWN_BY_SIZE or (axis == 0 and op.type.name in _BATCH_FIRST)
+    if callee in _SHOWN_BY_SIZE or is_activation(callee):
+        return True
+    if callee in _AXES_ARGUMENT or callee in _LAST_AXES:
+        return _works_across(step)
+    if callee in SEQUENCE_LAYERS:
+        return _is_batch_of_sequences(step)
+    if step.has(Trait.SELECTS):
+        return _selects_across(step)
+    first = all(place.axis == 0 for place in places)
+    return step.has(Trait.SHOWN_BY_SIZE) or (
+        first and (step.has(Trait.BATCH_FIRST) or callee is nn.GroupNorm)
+    )
+
+
+def recurs_apart(step: Step) -> bool:
+    """The same for a ``Recurrence``, whose gates hold the rows of all samples for each step in turn."""
+    gates, steps, batch, *state = step.args
+    tensors, place = step.tensors, step.place(0)
+    if place is None or tensors.varies(steps) or not tensors.varies(batch):
+        return False
+    rows = batch.meta["example"]
+    whole = all(tensors.places[x].run == rows for x in (gates, *state) if x in tensors.places)
+    return whole and place.axis == 0 and tensors.values[batch] == COUNT * rows
+
+
+def _works_across(step: Step) -> bool:
+    """Whether a call that works along given axes has the samples on another."""
+    if (place := step.place(0)) is None:
+        return False
+    axes = _LAST_AXES.get(step.callee) or step.value(_AXES_ARGUMENT[step.callee])
+    rank = step.value(0).ndim
+    if place.axis in [axis % rank for axis in (axes if isinstance(axes, list | tuple) else [axes])]:
+        return False
+    if step.callee in _PAIR_ALL_OPERANDS:  # They do not broadcast an operand that was made for one sample.
+        operands = [x for x in step.node.all_input_nodes if isinstance(x.meta["example"], Tensor)]
+        return operands == step.sources and not _varying_numbers(step)
+    return not _varying_numbers(step)
+
+
+def _is_batch_of_sequences(step: Step) -> bool:
+    operand, batch, _ = SEQUENCE_LAYERS[step.callee]
+    return batch is not None and (place := step.place(operand)) is not None and place.axis == batch
+
+
+def _selects_across(step: Step) -> bool:
+    """Whether a slice or a gather takes the same part of each sample, however many there are."""
+    if step.callee is indexing.gather:
+        return not (step.place(0) and step.tensors.varies(step.args[1]))
+    if (place := step.place(0)) is None or step.callee is movement.slice_axes:
+        return False
+    if step.callee is indexing.gather_one:
+        return not _varying_numbers(step)
+    return not _reverses(step, place.axis) and _takes_all(step)
+
+
+def _reverses(step: Step, axis: int) -> bool:
+    if step.callee is not movement.index:
+        return False
+    key = step.value(1)
+    return not all(isinstance(x, int | slice) for x in key) or any(x.step < 0 for x in key[axis : axis + 1])
+
+
+def _takes_all(step: Step) -> bool:
+    """Whether a slice still keeps every sample when there are very many, which ``x[:100]`` does not."""
+    tensors = step.tensors
+
+    @functools.cache
+    def far(node: fx.Node) -> Any:
+        value = tensors.resolve(node)
+        if place := tensors.place(node):
+            return probe.meta([n * _FAR if i == place.axis else n for i, n in enumerate(value.shape)])
+        if isinstance(value, Tensor) or not tensors.varies(node):
+            return value
+        return node.meta["probe"](*fx.map_arg(node.args, far))
+
+    if any(far(x) != tensors.values[x] * _FAR for x in _varying_numbers(step)):
+        return False
+    try:
+        results = [
+            step.node.meta["probe"](*args)
+            for args in (tensors.resolve(step.args), fx.map_arg(step.args, far))
+        ]
+    except (RuntimeError, IndexError):
+        return False
+    near, distant = (y if isinstance(y, Tensor) else y[0] for y in results)
+    return distant.numel() == near.numel() * _FAR
+
+
+def _varying_numbers(step: Step) -> list[fx.Node]:
+    """The arguments that are computed from the length of the axis."""
+    values = step.tensors.values
+    return [x for x in step.node.all_input_nodes if x in values and not isinstance(values[x], Tensor)]
