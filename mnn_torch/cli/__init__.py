@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..format.errors import MNNError, printable
-from . import compare, demo, export, inspect, pack, run, weights
+from . import chat, compare, demo, export, inspect, pack, run, weights
 
-_COMMANDS = (inspect, run, compare, weights, pack, export, demo)
+_COMMANDS = (inspect, run, compare, weights, pack, export, chat, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,6 +14,7 @@ from mnn_torch import cli, data
 from mnn_torch.comparing.defects import DEFECTS
 from mnn_torch.importer import registry
 from scripts import support_table
+from tests.llm import folders
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -30,6 +31,8 @@ def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(data.UPSCALER, "model.mnn")
     shutil.copy(data.PHOTO, "photo.jpg")
+    if "smollm2" in page.read_text():  # A small language model with random weights stands in for that one.
+        folders.build(tmp_path / "smollm2")
     mnn_torch.supported_ops()  # Fills the registry, which must happen before it is copied.
     monkeypatch.setattr(registry, "LOWERINGS", dict(registry.LOWERINGS))
     monkeypatch.setitem(sys.modules, "sample", module := types.ModuleType("sample"))
