@@ -69,7 +69,7 @@ def test_every_family_has_its_operators_lowerings_cases_and_page():
         return {name for name in found if name[0] not in "_."} - set(others)
 
     families = set(map(support_table.family_of, mnn_torch.supported_ops()))
-    assert names("mnn_torch/ops", "state") == families
+    assert names("mnn_torch/ops", "sizes", "state") == families
     assert names("mnn_torch/importer/lowerings", "supplied") == families
     assert names("tests/cases", "case") == families
     assert names("ops", "README") == families
