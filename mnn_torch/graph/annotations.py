@@ -62,6 +62,12 @@ def annotations(model: Any, inputs: Sequence[Tensor] | None = None) -> dict[fx.N
     return recorder.notes
 
 
+def layer_behind(model: Any, node: fx.Node) -> Layer | None:
+    """The op of the file that a node of the model's main graph, or of a copy of it, came from."""
+    note = annotation(node) or {x.name: found for x, found in _recovered(model).items()}.get(node.name)
+    return next((layer for layer in model.layers if note and layer.position == note.position), None)
+
+
 class _Recorder(fx.Interpreter):
     def __init__(self, model: Any, graph: fx.Graph) -> None:
         super().__init__(model, graph=graph)

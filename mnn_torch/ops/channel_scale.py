@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from ..support.checks import check_choice, check_count
+from ..support.proxies import fx_leaf
 from ..support.substitutes import substituted
 from ..support.tracing import is_eager
 from .layout import Layout
 
 
+@fx_leaf
 def scale(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: Layout = "NCHW") -> Tensor:
     """``x * weight[c] + bias[c]`` on (N, C, ...), or on (N, ..., C) for NHWC. Both vectors have shape (C,).
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..support.checks import check_choice
+from ..support.proxies import fx_leaf
 
 Layout = Literal["NCHW", "NHWC", "NC4HW4"]
 PackWidth = Literal[4, 8, 16]
@@ -23,6 +24,7 @@ def from_nchw(x: Tensor, layout: Layout) -> Tensor:
     return x.permute(0, *range(2, x.ndim), 1) if layout == "NHWC" and x.ndim > 2 else x
 
 
+@fx_leaf
 def convert_tensor(x: Tensor, source: Layout, dest: Layout) -> Tensor:
     """View ``x`` in another layout: (N, C, ...) to (N, ..., C) for NHWC, and back.
 

@@ -48,7 +48,7 @@ def floor_divide(a: Number, b: Number) -> Number:
 
 def divide(a: Number, b: Number) -> Number:
     """C's integer division, which rounds toward zero."""
-    return a // b if (a >= 0) == (b > 0) else -(-a // b)
+    return a // b if (a >= 0 if b > 0 else a < 0) else -(-a // b)
 
 
 def remainder(a: Number, b: Number) -> Number:
@@ -77,10 +77,14 @@ def select(condition: Number, a: Number, b: Number) -> Number:
 
 def minimum(a: Number, b: Number) -> Number:
     """``min`` that keeps symbols free. Dynamo does that itself, and in 2.11 refuses ``sym_min`` of ints."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):  # torch.jit.trace hands out sizes as tensors.
+        return a + b - maximum(a, b)
     return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
 
 
 def maximum(a: Number, b: Number) -> Number:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return b + (a > b) * (a - b)
     return max(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_max(a, b)
 
 

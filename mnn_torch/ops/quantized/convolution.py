@@ -1,6 +1,6 @@
 """Convolution with integer weights on integer activations."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +45,16 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
     """
 
     weight_scale: Tensor
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # peft builds an adapter's layers by calling the class of the layer that it wraps.
+        if args and "input_grid" not in kwargs:
+            raise ValueError(
+                "an int8 convolution needs an input_grid. It cannot take an adapter such as peft's LoRA, "
+                "whose result would be added after the layer's rounding and fused ReLU, and so would change "
+                "when merged: train the layer's own weight, or adapt the float model and quantise that"
+            )
+        return super().__new__(cls)
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...support.checks import check_choice, check_count
+from ...support.proxies import fx_leaf
 from ...support.substitutes import substituted
 from ...support.tracing import holds
 from ..layout import Layout, from_nchw, to_nchw
@@ -19,6 +20,7 @@ Factor = float | Sequence[float] | None
 _NUMBERS: Any = (int, float, Real)
 
 
+@fx_leaf
 def interp(
     x: Tensor,
     size: Size = None,
@@ -55,6 +57,7 @@ def interp(
     )
 
 
+@fx_leaf
 def resize(x: Tensor, x_scale: float, y_scale: float, *, layout: Layout = "NCHW") -> Tensor:
     """Asymmetric bilinear resize of (N, C, H, W) to (N, C, trunc(H * y_scale), trunc(W * x_scale)).
 

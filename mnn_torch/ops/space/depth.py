@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...support.checks import check_choice, check_count
+from ...support.proxies import fx_leaf
 from ...support.substitutes import substituted
 from ...support.tracing import channels_innermost, exporting, holds
 from ..layout import Layout, from_nchw, to_nchw
@@ -13,6 +14,7 @@ from ..layout import Layout, from_nchw, to_nchw
 DepthMode = Literal["DCR", "CRD"]
 
 
+@fx_leaf
 def depth_to_space(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layout: Layout = "NCHW") -> Tensor:
     """Spread channels over b x b tiles: (N, C*b*b, H, W) to (N, C, H*b, W*b), for any dtype.
 
@@ -44,6 +46,7 @@ def depth_to_space(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layou
     return from_nchw(y, layout)
 
 
+@fx_leaf
 def space_to_depth(x: Tensor, block_size: int, *, mode: DepthMode = "DCR", layout: Layout = "NCHW") -> Tensor:
     """The inverse of :func:`depth_to_space`: (N, C, H*b, W*b) to (N, C*b*b, H, W).
 
