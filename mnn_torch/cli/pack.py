@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from ..model.checkpoints import fit_checkpoint
     from ..model.loading import load
     from ..saving import save
     from .checkpoints import read_checkpoint
@@ -34,13 +35,15 @@ def main(args: argparse.Namespace) -> None:
     model = load(args.model)
     tensors = read_checkpoint(args.tensors)
     known = list(model.state_dict())
+    fit_checkpoint(model, model.source, tensors, "")
     for name in tensors:
         if name not in known:
             close = "".join(f"; did you mean '{item}'?" for item in difflib.get_close_matches(name, known, 1))
             raise MNNError(f"{args.tensors}: the model has no weight named '{printable(name)}'{close}")
     _fit_head(model, tensors)
     for name, tensor in tensors.items():
-        _assign(model, name, tensor)
+        _make_room(model, name, tensor)
+    model.load_state_dict(tensors, strict=False)
     print(f"Took {len(tensors)} of the model's {len(known)} weights from {printable(args.tensors, 1000)}")
     storage: Any = int(args.weights) if str(args.weights).isdigit() else args.weights
     print(save(model, args.output, weights=storage))
@@ -59,8 +62,8 @@ def _fit_head(model: "Model", tensors: dict[str, "Tensor"]) -> None:
                 raise MNNError(f"'{key}' has another width, so '{name}' has to be given too")
 
 
-def _assign(model: "Model", name: str, tensor: "Tensor") -> None:
-    """Set a parameter, which for a convolution or linear layer may have another width."""
+def _make_room(model: "Model", name: str, tensor: "Tensor") -> None:
+    """Give a parameter the shape of ``tensor``: a convolution or linear layer may have another width."""
     from torch import nn
 
     path, _, attribute = name.rpartition(".")
@@ -69,7 +72,6 @@ def _assign(model: "Model", name: str, tensor: "Tensor") -> None:
         given = f"{tensor.dtype} {list(tensor.shape)}"
         raise MNNError(f"'{name}' needs floats shaped like {list(old.shape)}, got {given}")
     if tensor.shape == old.shape:
-        old.data.copy_(tensor)
         return
     if isinstance(layer, nn.Conv2d) and attribute == "weight":
         # An int8 layer's scales are for its old filters, so a plain layer takes its place.

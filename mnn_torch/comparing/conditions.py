@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..format.blobs import blob_array
+from ..importer.quantized.codes import is_cast_of_codes
 from .recording import Step
 
 Test = Callable[[Any, Step], object]
@@ -71,6 +72,12 @@ def misplaces_blocks(p: Any, s: Step) -> bool:
 
 def lacks_scales(p: Any, s: Step) -> bool:
     return p.quan_parameter is not None and not s.inputs[0].dtype.is_floating_point
+
+
+def reads_packed_bytes(p: Any, s: Step) -> bool:
+    """Whether the input is NC4HW4 and was stored or looked up, not computed by an int8 kernel."""
+    x = s.inputs[0]
+    return x.layout == "NC4HW4" and not is_cast_of_codes(x) and (x.const is None or x.dtype == torch.uint8)
 
 
 def scrambles_axes(p: Any, s: Step) -> bool:

@@ -17,9 +17,9 @@ from ..format.schema import DataType, Input, Net, OpType, QuantizedFloatParam
 from ..graph.origins import Origin
 from ..graph.program import Program
 from ..model.module import Model
+from ..model.weights import gathered
 from ..runtime import MNNProcess, jobs
 from ..saving.atomic import write_model
-from ..saving.records import gathered
 
 _UNIT = QuantizedFloatParam(tensor_scale=np.ones(1, np.float32), clamp_min=-128, clamp_max=127)
 

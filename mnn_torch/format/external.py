@@ -80,7 +80,7 @@ def externalize(net: Net, start: int = 0) -> tuple[Net, list[memoryview]]:
 
     def move(op: Op) -> Op:
         nonlocal end
-        if not _is_movable(op):
+        if not is_movable(op):
             return op
         p = copy.copy(op.main)
         if isinstance(p, Convolution2D):
@@ -138,10 +138,14 @@ def _dtype(record: Table, field: str) -> np.dtype[Any]:
     return next(np.dtype(slot.element) for slot in slots(type(record)) if slot.name == field)
 
 
-def _is_movable(op: Op) -> bool:
+def is_movable(op: Op) -> bool:
+    """Whether MNN loads the weights of ``op`` from a side file."""
     match p := op.main:
         case Convolution2D(quan_parameter=quan) if op.type in _CONVOLUTIONS:
-            if len(op.input_indexes) > 1 or p.sparse_parameter is not None or not len(p.bias):
+            if len(op.input_indexes) > 1 or p.sparse_parameter is not None:
+                return False
+            # For encoded weights, MNN makes up the zeros of a bias that has no bytes.
+            if not len(p.bias) and (quan is None or op.type != OpType.Convolution or p.symmetric_quan):
                 return False
             if quan is None:
                 return len(p.weight) > 0

@@ -23,12 +23,26 @@ def write(net: Net) -> bytes:
     >>> read(write(Net(tensor_name=["x"])))
     Net(tensor_name=['x'])
     """
-    builder = flatbuffers.Builder()
+    builder = flatbuffers.Builder(min(_room_for(net), flatbuffers.Builder.MAX_BUFFER_SIZE))
     try:
         builder.Finish(_table(builder, net))
     except BuilderSizeError:
         raise MNNError("a model file holds at most 2 GiB; keep the weights in a side file") from None
     return bytes(memoryview(builder.Bytes)[builder.Head() :])
+
+
+def _room_for(record: Table) -> int:
+    """Enough for most records. A builder that runs out doubles its buffer, and holds both for a moment."""
+    size = 128
+    for value in vars(record).values():
+        for item in value if isinstance(value, list) else (value,):
+            if isinstance(item, np.ndarray):
+                size += item.nbytes
+            elif isinstance(item, Table):
+                size += _room_for(item)
+            elif isinstance(item, str | tuple) and item:
+                size += 16 + len(item) * (1 if isinstance(item, str) else 4)
+    return size
 
 
 def _table(builder: flatbuffers.Builder, record: Table) -> int:

@@ -1,8 +1,7 @@
 """Importing a whole file: choosing its outputs, probing it and finishing the graph."""
 
-import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +20,7 @@ from .builder import Builder
 from .layers import describe
 from .lowerings.tensor_array import as_tensor
 from .passes import PASSES
+from .pieces import check_names, tensors_named
 from .specs import attempts, first_channels, input_specs
 from .values import Value
 from .walk import LoweringError, Walk, needed_ops, unsupported_ops
@@ -51,12 +51,8 @@ def convert(
     names = list(output_names(net) if outputs is None else outputs)
     if not names:
         raise MNNError("the model has no outputs")
-    written = {net.tensor_name[index]: index for op in net.oplists for index in op.output_indexes}
-    # Summaries list layers, and a layer's result may have another name, as when a ReLU was fused into it.
-    results = {op.name: op.output_indexes for op in net.oplists if op.name and op.name not in written}
-    _check_names("tensor", names, written.keys() | {name for name in results if results[name]})
-    names = [net.tensor_name[index] for name in names for index in results.get(name) or [written[name]]]
-    wanted = [written[name] for name in names]
+    wanted = tensors_named(net, names)
+    names = [net.tensor_name[index] for index in wanted]
     if unsupported := unsupported_ops(net, needed_ops(net.oplists, wanted)):
         listed = (
             f"{kind} x{len(layers)} (e.g. '{printable(layers[0])}')" for kind, layers in unsupported.items()
@@ -65,7 +61,7 @@ def convert(
 
     given = dict(input_shapes or {})
     specs = input_specs(net)
-    _check_names("input", given, [spec.name for spec in specs])
+    check_names("input", given, [spec.name for spec in specs])
     specs = [spec._replace(shape=tuple(given[spec.name])) if spec.name in given else spec for spec in specs]
     failures = []
     for attempt in attempts(specs, given, first_channels(net)):
@@ -156,13 +152,3 @@ def _shapes_at_other_sizes(
         except probe.ProbeError:
             continue
     return None
-
-
-def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
-    for name in names:
-        if name not in known:
-            close = difflib.get_close_matches(name, list(known), cutoff=0.5)
-            hint = (
-                "; did you mean " + ", ".join(f"'{printable(item)}'" for item in close) + "?" if close else ""
-            )
-            raise MNNError(f"no {kind} is named '{printable(name)}'{hint}")

@@ -7,6 +7,8 @@ from ..format.errors import MNNError, printable
 from ..format.schema import IfParam, Net, Op, OpType, WhileParam
 from . import static
 from .builder import Builder
+from .learning.lowering import rebuilt_weight
+from .learning.rebuilt import find_chains
 from .lowerings import tensor_array  # The package fills the registry.
 from .quantized.dispatch import Dispatch
 from .registry import is_supported, kind_name, lowering_for
@@ -29,6 +31,7 @@ class Walk:
         for tensor, x in self.values.items():
             b.label(x, tensors[tensor])
         self.dispatch = Dispatch(b, self.ops, tensors)
+        self.chains = find_chains(b.uses)
         self.lowered: dict[int, tuple[list[Value], list[Value]]] = {}
         """The inputs and outputs of each op so far, by position."""
         # Minted for every op, so that a layer's name does not depend on the outputs asked for.
@@ -58,6 +61,10 @@ class Walk:
                 raise ValueError(
                     f"it gives {len(results)} outputs, but the file lists {len(op.output_indexes)}"
                 )
+            if index in self.chains and (
+                x := rebuilt_weight(b, self.chains[index], self.names, self.lowered)
+            ):
+                results = [x.tagged(results[0].layout)]
             results = static.conform_outputs(b, results, self.described)
         except Exception as error:
             cause = " ".join(str(error).split()) or type(error).__name__
@@ -98,13 +105,13 @@ def unsupported_ops(net: Net, positions: Iterable[int]) -> dict[str, list[str]]:
     for op, tensors in pending:
         if not is_supported(op):
             found[kind_name(op)].append(layer_name(op, tensors))
-        for name in _subgraph_names(op):
+        for name in subgraph_names(op):
             if graph := subgraphs.pop(name, None):
                 pending += [(node, graph.tensors) for node in graph.nodes]
     return dict(found)
 
 
-def _subgraph_names(op: Op) -> Iterator[str]:
+def subgraph_names(op: Op) -> Iterator[str]:
     if isinstance(op.main, WhileParam):
         yield from (op.main.cond_graph, op.main.body_graph)
     elif isinstance(op.main, IfParam):

@@ -16,6 +16,8 @@ from ..graph.names import Names
 from ..graph.origins import Origin
 from ..support import sizes
 from . import probe
+from .learning.parameters import Parameters
+from .learning.uses import Uses
 from .values import Stored, Sym, Value, substitute
 
 
@@ -31,8 +33,10 @@ class Context:
     nesting: list[str] = field(default_factory=list)
     """The subgraphs being imported, outermost first."""
     imports: Counter[str] = field(default_factory=Counter)
-    shared: dict[tuple[Origin, tuple[int, ...]], nn.Parameter] = field(default_factory=dict)
-    """The parameters of subgraphs, which are the same wherever a subgraph is used."""
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.net)
 
     @cached_property
     def is_snapshot(self) -> bool:
@@ -62,6 +66,11 @@ class GraphWriter:
         empty = torch.empty(0, dtype=torch.float32, device="cpu")
         self.anchor = Value(probe.meta_like(empty), "NCHW", const=empty)
         """An empty tensor that follows the model's device and float dtype, for ops that make tensors."""
+
+    @property
+    def uses(self) -> Uses:
+        """How the current graph of the file uses its tensors."""
+        return self.context.parameters.uses[self.graph_name]
 
     def emit(self, op: str, target: Any, args: Any, kwargs: Any, probe: probe.Probe, example: Any) -> fx.Node:
         """Append a node whose arguments may hold values and symbols."""
@@ -112,7 +121,8 @@ class GraphWriter:
     def parameter(self, stored: Stored) -> Value:
         """A parameter of the graph itself, for learned numbers that no layer holds."""
         name = self.names.mint(f"{self.name}_{stored.field}", "weight") if stored.field else self.name
-        weight = self._learn(name, stored)
+        weight = self.context.parameters.make(self.graph_name, self.op_index, {"": stored})[""]
+        self._origins[name] = Origin(self.graph_name, self.op_index, stored.field)
         data = weight.detach()
         return Value(
             probe.meta_like(data), "NCHW", self._attribute(name, weight), data, learned=frozenset({name})
@@ -121,9 +131,14 @@ class GraphWriter:
     def add_layer(self, module: nn.Module, weights: dict[str, Stored]) -> str:
         """Adopt a layer under the op's name, give it its weights and return the name."""
         name = self.names.mint(self.name, "layer") if self.name in self._attributes else self.name
+        made = (
+            self.context.parameters.make(self.graph_name, self.op_index, weights, module) if weights else {}
+        )
         for path, stored in weights.items():
             owner, _, attribute = path.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, self._learn(f"{name}.{path}", stored))
+            setattr(module.get_submodule(owner), attribute, made.get(path))
+            if path in made:
+                self._origins[f"{name}.{path}"] = Origin(self.graph_name, self.op_index, stored.field)
         self._attributes[name] = module
         return name
 
@@ -147,13 +162,6 @@ class GraphWriter:
         learned = used - self._frozen
         origins = {name: origin for name, origin in self._origins.items() if name.split(".")[0] in learned}
         return Parts(self.graph, attributes, origins)
-
-    def _learn(self, name: str, stored: Stored) -> nn.Parameter:
-        self._origins[name] = Origin(self.graph_name, self.op_index, stored.field)
-        # A copy, or training would write into the file's buffer.
-        weight = nn.Parameter(torch.from_numpy(np.array(stored.values, np.float32, order="C")))
-        key = self._origins[name], tuple(weight.shape)
-        return self.context.shared.setdefault(key, weight) if self.graph_name else weight
 
     def _attribute(self, name: str, tensor: Tensor) -> fx.Node:
         self._attributes[name] = tensor

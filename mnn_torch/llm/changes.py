@@ -16,7 +16,8 @@ from ..format.weights import encode_conv, reencode_conv
 from ..graph.origins import Origin
 from ..graph.program import Program
 from ..model.provenance import op_at
-from ..saving.records import gathered, store
+from ..model.weights import gathered
+from ..saving.encodings import store
 from ..saving.storage import Storage
 from .adapters import LowRank, unwrap
 from .layers import Packed
@@ -98,14 +99,14 @@ def _updated(op: Op, layer: Any, origins: dict[str, Origin], storage: Storage) -
     if not all(isinstance(getattr(layer, name, None), Tensor) for name in attributes.values()):
         raise MNNError(f"a {type(layer).__name__} has taken its place, which the graph cannot express")
     p = op.main
-    op = replace(op, main=copy.copy(p) if isinstance(p, Convolution2D) else copy.deepcopy(p))
+    op = replace(op, main=copy.copy(p))
     if is_linear(op) and (stored := layer_matrix(p, p.common.output_count, p.common.input_count)):
         del attributes["weight"]
         attributes |= {} if layer.bias is None else {"bias": "bias"}
         if (weight := changed_weights(layer, stored)) is not None:
             op.main = _encoded(op.main, weight.float().numpy(), storage)
     for path, name in attributes.items():
-        store(op, path, _numbers(getattr(layer, name)), None)
+        op = store(op, path, _numbers(getattr(layer, name)), None)
     return replace(op, main=p) if isinstance(p, Convolution2D) and _same_layer(op.main, p) else op
 
 

@@ -17,6 +17,7 @@ from ..importer.convert import convert
 from ..importer.registry import LOWERINGS
 from ..support.checks import check_choice
 from .module import Model
+from .pieces import piece_of
 from .provenance import Options, Provenance
 
 MissingWeights = Literal["error", "random"]
@@ -38,6 +39,7 @@ def _without_collection() -> Iterator[None]:
 def load(
     source: str | os.PathLike[str] | bytes | BinaryIO,
     *,
+    inputs: str | Sequence[str] | None = None,
     outputs: str | Sequence[str] | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
@@ -49,8 +51,10 @@ def load(
 
     Args:
         source: A path, the file's bytes or a binary file.
+        inputs: Names of any tensors in the file, to take instead of its own inputs. The ops before them are
+            left out, and the outputs must need nothing else.
         outputs: Names of any tensors in the file, to return instead of its own outputs. A layer's name
-            stands for its results.
+            stands for its results, unless an activation was fused into it.
         device: Where to put the model.
         dtype: The floating-point type to compute in; float32 by default.
         input_shapes: Example shapes by input name, for a file whose own are missing or wrong.
@@ -67,14 +71,23 @@ def load(
     check_choice("batching", batching, Batching)
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype must be a floating-point type, got {dtype}")
-    names = outputs if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
     shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
-    model = import_file(open_model(source), Options(names, shapes, missing_weights == "random", batching))
+    file, options = (
+        open_model(source),
+        Options(_names(outputs), shapes, missing_weights == "random", batching),
+    )
+    if (starts := _names(inputs)) is not None:
+        file, options = piece_of(file, starts, options)
+    model = import_file(file, options)
     programs = [module for module in model.modules() if isinstance(module, Program)]
     narrowed = dtype is not None and dtype.itemsize < 4  # Then only the file holds the exact weights.
     model.source.release([] if narrowed else [x for program in programs for x in program.origins.values()])
     with torch.inference_mode(False):
         return model.to(device=device, dtype=dtype)
+
+
+def _names(given: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    return given if given is None else (given,) if isinstance(given, str) else tuple(given)
 
 
 def import_file(file: ModelFile, options: Options) -> Model:
@@ -84,7 +97,8 @@ def import_file(file: ModelFile, options: Options) -> Model:
             imported = convert(file.net, *options)
         except MNNError as error:
             raise MNNError(f"{file.name}: {error}") from error
-        return Model(imported, Provenance(file.name, file.net, file.external, options, file.path)).eval()
+        source = Provenance(file.name, file.net, file.external, options, file.path, file.size)
+        return Model(imported, source).eval()
 
 
 def supported_ops() -> frozenset[str]:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx
@@ -19,10 +19,12 @@ from ..importer.convert import Imported
 from ..ops import state
 from ..support import tracing
 from .batches import run_batch
+from .checkpoints import fit_checkpoint
 from .inputs import InputError, describe, explain, prepare
 from .parallel import reaching_all_parameters
 from .provenance import Provenance
 from .structure import structure
+from .weights import exact_weights, weights_of
 
 
 class Model(Program):
@@ -38,6 +40,8 @@ class Model(Program):
     """The generated code alone, with no checks."""
     _anchor: Tensor
     _shortcut: Shortcut | None
+    _casts: tuple[torch.dtype, ...] = ()
+    """The types narrower than float32 that its weights have been rounded to."""
 
     def __init__(self, imported: Imported, source: Provenance) -> None:
         parts = imported.parts
@@ -52,6 +56,7 @@ class Model(Program):
         self._define_forward()
         settle_annotations(self, source.net)
         self._structure = structure(self)
+        source.fixed = frozenset(x.origin for x in weights_of(self) if not x.held.requires_grad)
 
     @property
     def graph(self) -> fx.Graph:
@@ -102,6 +107,20 @@ class Model(Program):
         if (shortcut := self._shortcut) is None or not shortcut.describes(self, on_cpu):
             shortcut = type(self)._shortcut = Shortcut(self, on_cpu)
         return shortcut.run(self, *inputs) if shortcut.goes_unnoticed() else self.run_graph(*inputs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        dtype = fn(self._anchor.new_empty(0)).dtype
+        if dtype.itemsize < 4 and dtype not in self._casts:
+            # From here on only the records can hold the file's own numbers.
+            self.source.take_back(exact_weights(self, self.source.released))
+            self._casts += (dtype,)
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        fit_checkpoint(self, self.source, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Call the model with inputs by name, and return its outputs by name."""

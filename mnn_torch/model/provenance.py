@@ -14,6 +14,8 @@ from ..format import read, write
 from ..format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op, Table
 from ..graph.origins import Origin
 from ..importer.batching import Batching
+from ..importer.learning.rebuilt import chains_by_origin
+from ..importer.learning.uses import uses_by_graph
 
 
 class Options(NamedTuple):
@@ -26,36 +28,62 @@ class Options(NamedTuple):
 
 
 class Provenance:
-    """A file's records, which are not changed after loading, so copies of a model share them.
+    """A file's records, whose meaning never changes after loading, so copies of a model share them.
 
     Float32 weights that became parameters are left out: the parameters hold the same numbers.
     """
 
+    size: int | None = None
+    """Of the file, in bytes. A pickle of 0.1.0 has neither this nor ``fixed``."""
+    fixed: frozenset[Origin] | None = None
+    """The parameters that were imported as fixed tables."""
+
     def __init__(
-        self, name: str, net: Net, external: bool, options: Options, path: Path | None = None
+        self, name: str, net: Net, external: bool, options: Options, path: Path | None = None, size: int = 0
     ) -> None:
         self.name, self.net, self.external, self.options = name, net, external, options
-        self.path = path and str(path)
+        self.path, self.size = path and str(path), size or None
         self.released: dict[Origin, tuple[int, int]] = {}
         """The length and the checksum of each array that was left out."""
 
     def release(self, origins: Iterable[Origin]) -> None:
         """Drop the float32 weights at ``origins``, and let go of the buffer that the file was read from."""
+        graphs = uses_by_graph(self.net)
+        chains = chains_by_origin(graphs.values()).items()
+        # A rebuilt weight is computed from the records again, and a checkpoint may lack a scalar.
+        needed = {(at.graph, step.const) for at, found in chains for x in found for step in x.steps}
         for origin in origins:
-            holder, field = _float32_field(op_at(self.net, origin), origin.field)
-            if holder is not None and len(array := getattr(holder, field)):
-                self.released[origin] = len(array), zlib.crc32(np.ascontiguousarray(array).data)
+            holder, field = _float32_field(graphs[origin.graph].ops[origin.op], origin.field)
+            if (
+                holder is None
+                or (origin.graph, origin.op) in needed
+                or not len(array := getattr(holder, field))
+            ):
+                continue
+            # Only the file could tell its own infinities from those that training made.
+            if origin.field or (len(array) > 1 and np.isfinite([array.min(), array.max()]).all()):
+                self.released[origin] = _fingerprint(array)
                 setattr(holder, field, np.empty(0, np.float32))
         _own_arrays(self.net)
+
+    def take_back(self, arrays: Iterable[tuple[Origin, np.ndarray]]) -> None:
+        """Undo :meth:`release` for each of these flat arrays that is still the file's."""
+        ops = ops_by_graph(self.net)
+        for origin, array in arrays:
+            if self.released.get(origin) == _fingerprint(array):
+                setattr(*_float32_field(ops[origin.graph][origin.op], origin.field), array.copy())
+                del self.released[origin]
 
     def restored(self, arrays: Mapping[Origin, np.ndarray]) -> Net:
         """A copy of the records, with these flat arrays in the place of released ones."""
         subgraphs = [replace(graph, nodes=list(map(copy.copy, graph.nodes))) for graph in self.net.subgraphs]
         net = replace(self.net, oplists=list(map(copy.copy, self.net.oplists)), subgraphs=subgraphs)
-        for op in {(origin.graph, origin.op): op_at(net, origin) for origin in arrays}.values():
+        by_graph = ops_by_graph(net)
+        ops = {(origin.graph, origin.op): by_graph[origin.graph][origin.op] for origin in arrays}
+        for op in ops.values():
             op.main = copy.deepcopy(op.main)
         for origin, array in arrays.items():
-            setattr(*_float32_field(op_at(net, origin), origin.field), array)
+            setattr(*_float32_field(ops[origin.graph, origin.op], origin.field), array)
         return net
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -81,11 +109,18 @@ def _own_arrays(record: Table) -> None:
                 _own_arrays(item)
 
 
+def ops_by_graph(net: Net) -> dict[str, list[Op]]:
+    """The ops that origins point into, by their subgraph's name. Of two with one name, the first counts."""
+    return {graph.name: graph.nodes for graph in reversed(net.subgraphs)} | {"": net.oplists}
+
+
 def op_at(net: Net, origin: Origin) -> Op:
     """The op that a parameter came from."""
-    if not origin.graph:
-        return net.oplists[origin.op]
-    return next(graph for graph in net.subgraphs if graph.name == origin.graph).nodes[origin.op]
+    return (ops_by_graph(net)[origin.graph] if origin.graph else net.oplists)[origin.op]
+
+
+def _fingerprint(array: np.ndarray) -> tuple[int, int]:
+    return len(array), zlib.crc32(np.ascontiguousarray(array).data)
 
 
 def field_at(op: Op, path: str) -> tuple[Any, str]:

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from ..format import MNNError, open_model
 from ..format.files import ModelFile, Source
@@ -14,8 +15,10 @@ from ..format.schema import Convolution2D, Op, OpType
 from ..format.weights import weight_count
 from ..graph.layers import Layer
 from ..graph.specs import TensorSpec
+from ..graph.traits import Trait, has
 from ..importer.convert import start_walk
 from ..importer.layers import describe
+from ..importer.learning.parameters import borrowing
 from ..importer.specs import attempts, input_specs
 from ..importer.walk import unsupported_ops
 from ..model.loading import import_file
@@ -39,6 +42,10 @@ class Summary:
     """The layers that have no lowering, by op type."""
     problem: str | None = None
     """Why the file cannot be imported."""
+    fixed: dict[str, int] = field(default_factory=dict)
+    """How many parameters do not train, by the identifier of each layer that has such."""
+    shared: dict[str, str] = field(default_factory=dict)
+    """For each layer that uses an earlier one's weights, that one's identifier. They are counted there."""
 
     @property
     def flops(self) -> int:
@@ -60,6 +67,8 @@ class Summary:
             "flops": self.flops,
             "unsupported": self.unsupported,
             "problem": self.problem,
+            "fixed": self.fixed,
+            "shared": self.shared,
         }
 
     def _table(self) -> TextTable:
@@ -70,7 +79,7 @@ class Summary:
                 " ".join(str(list(x.shape)) for x in layer.outputs) or "?",
                 layer.outputs[0].layout if layer.outputs else "?",
                 layer.storage if count else "",
-                f"{count:,}" if count else "",
+                self._count(layer.identifier, count),
                 f"{layer.flops:,}" if layer.flops else "",
             )
             for layer, count in zip(self.layers, self.layer_parameters, strict=True)
@@ -81,7 +90,8 @@ class Summary:
             *(f"output {_described(x)}" for x in self.outputs),
         ]
         folded = len(self.layers) - len(rows)
-        totals = f"{len(rows)} layers, {self.parameters:,} parameters, {self.flops:,} FLOPs"
+        fixed = f" ({sum(self.fixed.values()):,} fixed)" if self.fixed else ""
+        totals = f"{len(rows)} layers, {self.parameters:,} parameters{fixed}, {self.flops:,} FLOPs"
         after = [totals + (f"; constants and ops on sizes not shown: {folded}" if folded else "")]
         after += [
             f"unsupported: {kind} x{len(names)}, e.g. {names[0]}" for kind, names in self.unsupported.items()
@@ -89,6 +99,13 @@ class Summary:
         after += [f"cannot be imported: {self.problem}"] if self.problem else []
         columns = ("layer", "type", "output", "layout", "storage", "parameters", "FLOPs")
         return TextTable([self.name, *interface], columns, rows, after, columns[-2:])
+
+    def _count(self, identifier: str, count: int) -> str:
+        if identifier in self.shared:
+            return f"shared + {count:,}" if count else "shared"
+        if fixed := self.fixed.get(identifier):
+            return f"{count:,} fixed" if fixed == count else f"{count:,} ({fixed:,} fixed)"
+        return f"{count:,}" if count else ""
 
     def __repr__(self) -> str:
         return self._table().text()
@@ -105,18 +122,35 @@ def summary(model: Model | Source) -> Summary:
     if not isinstance(model, Model):
         file = open_model(model)
         try:
-            model = import_file(file, Options())
+            with borrowing():
+                model = import_file(file, Options())
         except MNNError as error:
-            return _of_file(file, str(error).removeprefix(f"{file.name}: "))
-    owners = {name.split(".")[0]: origin.op for name, origin in model.origins.items()}
-    owners |= {layer.identifier: layer.position for layer in model.layers}
-    counts: Counter[int | None] = Counter()
-    for name, parameter in model.named_parameters():
-        counts[owners.get(name.split(".")[0])] += parameter.numel()
-    per_layer = tuple(counts[layer.position] for layer in model.layers)
-    return Summary(
-        model.source.name, model.input_specs, model.output_specs, model.layers, per_layer, counts.total(), {}
+            with borrowing():
+                return _of_file(file, str(error).removeprefix(f"{file.name}: "))
+    identifiers = {layer.position: layer.identifier for layer in model.layers}
+    owners = {name.split(".")[0]: identifiers.get(origin.op, "") for name, origin in model.origins.items()}
+    owners |= {identifier: identifier for identifier in identifiers.values()}
+    counts, fixed, shared = Counter[str](), Counter[str](), {}
+    first: dict[nn.Parameter, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owner = owners.get(top := name.split(".")[0], top)
+        if parameter not in first:
+            first[parameter] = owner
+            counts[owner] += parameter.numel()
+            fixed[owner] += 0 if parameter.requires_grad else parameter.numel()
+        elif first[parameter] != owner:
+            shared[owner] = first[parameter]
+    # A weight that is rebuilt from integers counts for the last op of that arithmetic.
+    rebuilt = {origin.op for origin in model.origins.values() if not origin.field and not origin.graph}
+    layers = tuple(
+        layer._replace(storage="integers")
+        if layer.position in rebuilt and not has(layer.type, Trait.STORED)
+        else layer
+        for layer in model.layers
     )
+    per_layer = tuple(counts[layer.identifier] for layer in layers)
+    interface = model.source.name, model.input_specs, model.output_specs
+    return Summary(*interface, layers, per_layer, counts.total(), {}, None, dict(+fixed), shared)
 
 
 def _of_file(file: ModelFile, problem: str) -> Summary:

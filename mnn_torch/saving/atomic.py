@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import secrets
 import shutil
@@ -13,7 +14,8 @@ from typing import BinaryIO
 from ..format import MNNError, write
 from ..format.external import externalize
 from ..format.schema import Net
-from .packing import Packed, pack
+from .folders import check_offsets
+from .packing import Packed, pack, side_path
 
 
 def write_model(path: Path, net: Net, side_file: bool | None) -> None:
@@ -26,6 +28,7 @@ def write_packed(path: Path, packed: Packed) -> None:
     side = side_path(path)
     try:
         _status(path)
+        check_offsets(path, packed)
         if not packed.parts:
             _replace(path, path, packed.content)
         elif _status(side) and path.exists():
@@ -36,10 +39,6 @@ def write_packed(path: Path, packed: Packed) -> None:
     except OSError as error:
         where = "its side file: " if error.filename == str(side) else ""
         raise MNNError(where + (error.strerror or str(error))) from error
-
-
-def side_path(path: Path) -> Path:
-    return path.parent / f"{path.name}.weight"
 
 
 def _replace_pair(path: Path, side: Path, packed: Packed) -> None:
@@ -81,7 +80,7 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         # Private until it has its mode: whoever opened it before that could read on.
-        with open(temporary, "xb", opener=lambda *x: os.open(*x, 0o600 if old else 0o666)) as file:
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=0o600 if old else 0o666)) as file:
             if old:
                 _copy_access(old, temporary)
             yield file

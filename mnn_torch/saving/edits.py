@@ -1,5 +1,6 @@
 """Finding the edits to a model that its file cannot express."""
 
+import contextlib
 from collections.abc import Iterator
 
 from torch import Tensor, fx, nn
@@ -10,6 +11,7 @@ from ..format.errors import MNNError
 from ..model.module import Model
 from ..model.structure import Part, calls
 from ..ops import Scale
+from ..support.internals import forward_hook_tables, hooks
 
 RESIZABLE = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 """Layers that may be replaced by one of another width."""
@@ -37,7 +39,7 @@ def check_edits(model: Model) -> set[str]:
         if name not in modules:
             raise EditError(f"layer '{name}' was removed")
         module = modules[name]
-        for hook in module._forward_pre_hooks.values():
+        for hook in hooks(module, "forward_pre"):
             if isinstance(hook, _WEIGHT_HOOKS):
                 hook(module, ())  # Their weight is only brought up to date by a call.
         resized.update(_check_layer(name, part, module))
@@ -49,9 +51,25 @@ def hooked_layers(model: Model) -> list[str]:
     return [
         name or "the model itself"
         for name, module in model.named_modules()
-        if module._forward_hooks
-        or any(not isinstance(x, _WEIGHT_HOOKS) for x in module._forward_pre_hooks.values())
+        if hooks(module, "forward")
+        or any(not isinstance(x, _WEIGHT_HOOKS) for x in hooks(module, "forward_pre"))
     ]
+
+
+@contextlib.contextmanager
+def without_hooks(model: Model) -> Iterator[None]:
+    """Set aside, for a while, the hooks that :func:`hooked_layers` finds."""
+    tables = [table for module in model.modules() for table in forward_hook_tables(module)]
+    before = [(table, dict(table)) for table in tables if table]
+    try:
+        for table, items in before:
+            for key in [key for key, hook in items.items() if not isinstance(hook, _WEIGHT_HOOKS)]:
+                del table[key]
+        yield
+    finally:
+        for table, items in before:
+            table.clear()
+            table.update(items)
 
 
 def _modules(model: Model) -> Iterator[tuple[str, nn.Module]]:

@@ -1,5 +1,6 @@
 """Other names for a file's inputs and outputs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,8 +24,9 @@ def renamed(net: Net, input_names: Sequence[str] | None, output_names: Sequence[
     if not new:
         return net
     tensors = [new.get(name, name) for name in net.tensor_name]
+    counts, old_counts = Counter(tensors), Counter(net.tensor_name)
     for before, name in new.items():
-        if tensors.count(name) > net.tensor_name.count(before):
+        if counts[name] > old_counts[before]:
             raise ValueError(f"the name '{printable(name)}' is taken by another tensor")
     # A layer without a name goes by that of its first result.
     ops = [

@@ -1,5 +1,6 @@
 """What a save wrote, and the error that it caused."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,12 +25,21 @@ class SaveReport:
     """In bytes, the side file included."""
     rounded: tuple[SavedWeight, ...]
     output_error: float
-    """The rounding's largest change to an output on the example inputs, as a share of its magnitude."""
+    """The rounding's largest change to an output on the example inputs, as a share of its magnitude.
+
+    It is NaN if none were given, and random ones do not suit the model.
+    """
+    growth: str = ""
+    """A sentence on why the file is larger than its source, if it is."""
 
     def __repr__(self) -> str:
-        wrote = f"Wrote {self.path}: {self.size:,} bytes"
+        wrote, notes = f"Wrote {self.path}: {self.size:,} bytes", [self.growth] if self.growth else []
         if not self.rounded:
-            return f"{wrote}, with every weight exact"
+            return "\n".join([f"{wrote}, with every weight exact", *notes])
         rows = [(x.name, x.storage, f"{x.error:.2e}") for x in self.rounded]
         after = f"Largest output error on the example inputs: {self.output_error:.2e}"
-        return TextTable([wrote], ("parameter", "storage", "error"), rows, [after], ["error"]).text()
+        if math.isnan(self.output_error):
+            after = (
+                "The model does not run on random inputs; pass inputs= to measure the error of its outputs"
+            )
+        return TextTable([wrote, *notes], ("parameter", "storage", "error"), rows, [after], ["error"]).text()

@@ -1,18 +1,23 @@
 """Saving an imported model into the graph that it came from."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import Tensor
 
 from ..checking.precision import full_precision
+from ..importer.pieces import ending_at
 from ..model.module import Model
 from .edits import check_edits
+from .folders import check_offsets
+from .growth import growth
 from .interface import renamed
+from .keys import with_same_parameters
 from .packing import Packed, pack
 from .records import updated_net
 from .report import SaveReport
 from .storage import Storages
-from .verify import verify
+from .verify import reopened, verify
 
 
 def rewrite(
@@ -25,9 +30,21 @@ def rewrite(
     side_file: bool | None,
 ) -> tuple[Packed, SaveReport]:
     """The checked bytes of the model's own file with its current weights, and the report on them."""
-    resized = check_edits(model)
-    net = renamed(updated_net(model, resized, weights), input_names, output_names)
-    packed = pack(net, model.source.external or None if side_file is None else side_file)
+    source, resized = model.source, check_edits(model)
+    net = updated_net(model, resized, weights)
+    if source.options.outputs is not None:
+        net = ending_at(net, [spec.name for spec in model.output_specs])
+    side_file = source.external or None if side_file is None else side_file
+    packed = pack(renamed(net, input_names, output_names), side_file)
+    saved = reopened(model, packed.opened(), resized)
+    if (net := with_same_parameters(packed.net, model, saved)) is not packed.net:
+        del packed, saved
+        packed = pack(net, side_file)
+        saved = reopened(model, packed.opened(), resized)
+    if source.path and source.options.outputs is None:
+        # Wherever it is written, it is only of use beside the source's settings.
+        check_offsets(Path(source.path), packed, adapters=False)
+    grown = growth(model, saved, packed.size, resized, weights is not None)
     with full_precision():
-        rounded, output_error = verify(model, packed.opened().net, resized, inputs)
-    return packed, SaveReport(name, packed.size, rounded, output_error)
+        rounded, output_error = verify(model, saved, resized, inputs)
+    return packed, SaveReport(name, packed.size, rounded, output_error, grown)

@@ -86,3 +86,8 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
 def hooks(module: nn.Module, kind: str) -> Iterable[Callable[..., Any]]:
     """A module's hooks of one kind: "forward", "forward_pre", "backward" or "backward_pre"."""
     return operator.attrgetter(f"_{kind}_hooks")(module).values()
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The dictionaries that hold a module's forward hooks. A hook that is taken out of one does not run."""
+    return module._forward_pre_hooks, module._forward_hooks

@@ -108,10 +108,12 @@ def test_any_tensor_is_an_output_and_layers_keep_their_keys():
 
 
 def test_a_layers_name_stands_for_its_result():
-    model = mnn_torch.load(data.UPSCALER, outputs=["/head/Conv_output_0", "upscaled"])
-    names, x = ["/Relu_output_0", "upscaled"], torch.rand(1, 3, 5, 6)
+    graph, x = Graph(), torch.rand(1, 3, 5, 6)
+    y = conv(graph, conv(graph, graph.input("image", x.shape, "NC4HW4"), "result"), "last")
+    graph.ops[1].name = "layer"
+    model, names = mnn_torch.load(graph.file(y), outputs=["layer", "last"]), ["result", "last"]
     assert [spec.name for spec in model.output_specs] == names
-    assert_matches(model(x), oracle.run(data.UPSCALER.read_bytes(), {"image": x}, names), 1e-5)
+    assert_matches(model(x), oracle.run(graph.file(y), {"image": x}, names), 1e-5)
 
 
 def test_a_mistyped_output_gets_suggestions():

@@ -81,3 +81,28 @@ def test_a_failure_at_any_step_leaves_a_whole_model_and_no_litter(failure, over_
         if next(clock) <= failing:
             break
     assert failing >= 4
+
+
+@pytest.mark.parametrize("had_side_file", [False, True])
+def test_a_replaced_file_keeps_its_mode_and_owner_and_so_does_its_side_file(
+    had_side_file, classifier, tmp_path
+):
+    model, path = mnn_torch.load(classifier()), tmp_path / "m.mnn"
+    mnn_torch.save(model, path, side_file=had_side_file)
+    owner = (1234, 4321) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(path, *owner)
+    path.chmod(0o440)
+    report = mnn_torch.save(tune(model), path, side_file=True)
+    found = [file.stat() for file in tmp_path.iterdir()]
+    assert [(x.st_mode & 0o7777, x.st_uid, x.st_gid) for x in found] == [(0o440, *owner)] * 2
+    assert sum(x.st_size for x in found) == report.size
+
+
+@pytest.mark.parametrize("name", ["m.mnn", "m.mnn.weight"])
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink("gone", path)])
+def test_only_a_regular_file_is_replaced(name, make, classifier, tmp_path):
+    make(tmp_path / name)
+    before = (tmp_path / name).lstat()
+    with pytest.raises(mnn_torch.MNNError, match=r"not a regular file|a directory"):
+        mnn_torch.save(mnn_torch.load(classifier()), tmp_path / "m.mnn", side_file=True)
+    assert [file.lstat() for file in tmp_path.iterdir()] == [before]

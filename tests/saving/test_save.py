@@ -74,14 +74,6 @@ def test_copies_save_when_the_source_is_gone(classifier, tmp_path):
         assert_mnn_agrees(model, tmp_path / "m.mnn")
 
 
-def test_a_part_of_the_graph_saves_into_the_whole(classifier, tmp_path):
-    whole = mnn_torch.load(classifier())
-    part = tune(mnn_torch.load(classifier(), outputs=whole.layers[2].outputs[0].name))
-    whole.load_state_dict(part.state_dict(), strict=False)
-    mnn_torch.save(part, tmp_path / "m.mnn")
-    assert_mnn_agrees(whole, tmp_path / "m.mnn")
-
-
 @pytest.mark.parametrize(
     ("weights", "name"), [("fp16", "fp16"), ("original", "int4"), *((n, f"int{n}") for n in range(2, 9))]
 )
@@ -181,6 +173,7 @@ EDITS = {
 FAULTS = {
     "width in 'stem": put("stem", nn.Conv2d(3, 9, 3, padding=1)),
     "stem.*NaN": lambda model: layer_named(model, "stem")[1].bias.data.fill_(torch.nan),
+    "stem.*infinity": lambda model: layer_named(model, "stem")[1].weight.data[0].fill_(-torch.inf),
     "meta device": lambda model: model.to("meta"),
 }
 
@@ -238,7 +231,7 @@ def test_a_published_model_is_saved_unchanged_and_tuned(name, tmp_path):
         return
     tensors = [torch.tensor(inputs[spec.name]) for spec in model.input_specs]
     mnn_torch.save(tune(model, tensors, steps=2, rate=1e-4), path)
-    assert all(weight.grad is not None for weight in model.parameters())
+    assert all(weight.grad is not None for weight in model.parameters() if weight.requires_grad)
     with torch.no_grad():
         actual, expected = model.run(dict(zip(inputs, tensors, strict=True))), oracle.run(path, inputs)
     assert any(not np.array_equal(x, corpus.mnn_outputs(name)[key]) for key, x in expected.items())

@@ -90,3 +90,7 @@ def test_hooks(kind):
     layer = nn.ReLU()
     getattr(layer, f"register_{kind.replace('backward', 'full_backward')}_hook")(print)
     assert list(internals.hooks(layer, kind)) == [print]
+    assert [print in table.values() for table in internals.forward_hook_tables(layer)] == [
+        kind == "forward_pre",
+        kind == "forward",
+    ]

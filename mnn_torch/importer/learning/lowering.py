@@ -1,0 +1,27 @@
+"""Putting a parameter in the place of the ops that rebuild a weight."""
+
+from collections.abc import Mapping, Sequence
+
+from ..builder import Builder
+from ..registry import lowering_for
+from ..values import Stored, Value
+from .rebuilt import Chain, is_weight
+
+
+def rebuilt_weight(
+    b: Builder, chain: Chain, names: Sequence[str], lowered: Mapping[int, tuple[list[Value], list[Value]]]
+) -> Value | None:
+    """The result of the chain's last op, from a parameter. The ops' own nodes are left without a reader."""
+    uses = b.uses
+    if not is_weight(uses, chain, weight := chain.weight(uses)):
+        return None
+    current = b.op, b.op_index, b.name
+    b.op_index, b.name = chain.origin, names[chain.origin]
+    x = b.parameter(Stored("", weight))
+    if chain.gather is not None:
+        b.op, b.op_index, b.name = uses.ops[chain.gather], chain.gather, names[chain.gather]
+        lowering = lowering_for(b.op)
+        assert lowering is not None
+        x = lowering(b, b.op, [x, *lowered[chain.gather][0][1:]])
+    b.op, b.op_index, b.name = current
+    return x

@@ -1,0 +1,51 @@
+"""Running a model on inputs that nobody chose for it, where a random speed could ask for terabytes."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..format.errors import MNNError
+from ..importer.limits import SHORT_ELEMENTS
+from ..model.module import Model
+from ..support.internals import tree_leaves
+
+FAILURES = (MNNError, RuntimeError, ValueError, IndexError, ArithmeticError, MemoryError)
+"""What a model raises on inputs that do not suit it."""
+
+_LARGEST_SIZE, _MOST_READS = 4096, 20_000
+
+
+class _Bounded(TorchFunctionMode):
+    """Stops a run that reads a large size out of a tensor, or that a loop's condition keeps going."""
+
+    reads = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        self.reads += func in (Tensor.item, Tensor.__bool__)
+        is_size = func is Tensor.tolist and args[0].ndim == 1 and len(result) <= SHORT_ELEMENTS
+        if self.reads > _MOST_READS or (is_size and not all(abs(x) <= _LARGEST_SIZE for x in result)):
+            raise ValueError("the work that it does depends on the values of its inputs")
+        return result
+
+
+def outputs_of(model: Model, inputs: Sequence[Tensor]) -> list[Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # For graphs with random ops.
+        return [x.cpu() for x in tree_leaves(model(*inputs))]
+
+
+def suitable_inputs(model: Model) -> tuple[tuple[Tensor, ...], list[Tensor]] | None:
+    """Example inputs that the model runs on, and its outputs for them. A lone float is tried as 1 too."""
+    drawn = model.example_inputs()
+    neutral = tuple(torch.ones_like(x) if x.numel() == 1 else x for x in drawn)
+    for inputs in (drawn, neutral)[: 1 + any(x.numel() == 1 and x.is_floating_point() for x in drawn)]:
+        with contextlib.suppress(*FAILURES), _Bounded():
+            return inputs, outputs_of(model, inputs)
+    return None
