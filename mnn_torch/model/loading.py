@@ -54,7 +54,7 @@ def load(
         inputs: Names of any tensors in the file, to take instead of its own inputs. The ops before them are
             left out, and the outputs must need nothing else.
         outputs: Names of any tensors in the file, to return instead of its own outputs. A layer's name
-            stands for its results, unless an activation was fused into it.
+            stands for its results, before any activation that was fused into it.
         device: Where to put the model.
         dtype: The floating-point type to compute in; float32 by default.
         input_shapes: Example shapes by input name, for a file whose own are missing or wrong.
@@ -72,13 +72,8 @@ def load(
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype must be a floating-point type, got {dtype}")
     shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
-    file, options = (
-        open_model(source),
-        Options(_names(outputs), shapes, missing_weights == "random", batching),
-    )
-    if (starts := _names(inputs)) is not None:
-        file, options = piece_of(file, starts, options)
-    model = import_file(file, options)
+    options = Options(_names(outputs), shapes, missing_weights == "random", batching)
+    model = import_file(*piece_of(open_model(source), _names(inputs), options))
     programs = [module for module in model.modules() if isinstance(module, Program)]
     narrowed = dtype is not None and dtype.itemsize < 4  # Then only the file holds the exact weights.
     model.source.release([] if narrowed else [x for program in programs for x in program.origins.values()])

@@ -7,7 +7,7 @@ import torch
 import mnn_torch
 from mnn_torch.comparing.reference import run_in_mnn
 from mnn_torch.format import open_model
-from mnn_torch.format.schema import OpType, Slice
+from mnn_torch.format.schema import BinaryOp, OpType, Slice, TensorDescribe, TensorQuantInfo
 from tests.importer.learning.nets import after_a_layer, conv, noise, training
 from tests.saving.steps import X, assert_mnn_agrees, tune
 from tests.support import corpus, oracle
@@ -113,14 +113,38 @@ def test_a_cut_behind_an_unsupported_op(tmp_path):
     assert_matches(oracle.run(tmp_path / "m.mnn", {"gap": noise(1, 4)}), np.tanh(noise(1, 4)), 1e-4)
 
 
-@pytest.mark.parametrize("side", ["inputs", "outputs"])
-def test_a_name_that_an_activation_swallowed_is_refused(side):
-    graph, x = after_a_layer()
-    y = conv(graph, x, noise(2, 3, 1, 1), name="relu1", relu=True)
-    graph.ops[-2].name = "conv1"
-    with pytest.raises(mnn_torch.MNNError, match=r"'conv1' has an activation fused.*after it is 'relu1'"):
-        mnn_torch.load(graph.file(y), **{side: "conv1"})
-    assert mnn_torch.load(graph.file(y), **{side: "relu1"})
+def swallowing(activation=None):
+    """As the converter leaves it: the layer keeps its name, and its result has the activation's."""
+    graph, x = after_a_layer(size=(8, 9))
+    y = conv(graph, x, 5 * noise(2, 3, 1, 1), name="after", **{activation: True} if activation else {})
+    graph.ops[-2].name = "layer"
+    return graph, y
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6"])
+def test_a_name_that_an_activation_swallowed_is_the_value_before_it(activation, tmp_path):
+    plain, fused = (graph.file(y) for graph, y in (swallowing(), swallowing(activation)))
+    model = mnn_torch.load(fused, outputs=["layer", "after"])
+    assert [spec.name for spec in model.output_specs] == ["layer", "after"]
+    assert_matches(
+        model(X), [oracle.run(file, {"x": X}, ["after"])["after"] for file in (plain, fused)], 1e-5
+    )
+    assert_matches(chained(fused, "layer", {"x": X}, tmp_path), oracle.run(fused, {"x": X}), 1e-6)
+
+
+def test_a_sum_that_swallowed_its_relu():
+    graph = Graph()
+    x = graph.input("x", (2,))
+    y = graph.op(OpType.BinaryOp, BinaryOp(activation_type=1), x, x, name="after")
+    graph.ops[-1].name = "sum"
+    assert mnn_torch.load(graph.file(y), outputs="sum")(torch.tensor([-1.0, 2.0])).tolist() == [-2, 4]
+
+
+def test_an_int8_layer_has_no_value_before_its_activation():
+    graph, y = swallowing("relu")
+    grid = TensorDescribe(index=graph.tensors.index("after"), quant_info=TensorQuantInfo(scale=0.1))
+    with pytest.raises(mnn_torch.MNNError, match=r"'layer' cannot be parted.*after that is 'after'"):
+        mnn_torch.load(graph.file(y, extra_tensor_describe=[grid]), outputs="layer")
 
 
 @pytest.mark.slow
