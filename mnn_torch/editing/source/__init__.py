@@ -9,17 +9,14 @@ from typing import Any
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, fx, nn
+from torch import Tensor
 
-from ...checking.metrics import relative_error, rounds_activations
-from ...checking.precision import full_precision
 from ...format.errors import MNNError, printable
 from ...model.module import Model
-from ...ops.control import While
 from ...saving.atomic import replacing
 from ...support import sizes
-from ...support.internals import tree_leaves
 from .network import network
+from .trials import check_results
 
 CODE, WEIGHTS = "model.py", "weights.safetensors"
 _CHECKSUM = "model.py sha256"
@@ -47,7 +44,7 @@ def to_source(model: Model, folder: str | os.PathLike[str]) -> Path:
         net = scope["Net"]()
         state = {key: _stored(tensors[key], x) for key, x in net.state_dict().items()}
         net.load_state_dict(state)
-        _check_results(model, net)
+        check_results(model, net)
     content = text.encode()
     code.parent.mkdir(parents=True, exist_ok=True)
     with replacing(code) as code_file, replacing(weights) as weights_file:
@@ -74,27 +71,3 @@ def _check_replaceable(code: Path, weights: Path) -> None:
     raise MNNError(
         f"{printable(str(changed), 1000)} is not as to_source left it; move it, or choose another folder"
     )
-
-
-def _check_results(model: Model, net: nn.Module) -> None:
-    """Compare the two on the example inputs, unless made-up data could set a size or a number of steps."""
-    graphs = [part.graph for part in model.modules() if isinstance(part, fx.GraphModule)]
-    reads_sizes = any(node.target is sizes.to_numbers for graph in graphs for node in graph.nodes)
-    if reads_sizes or any(isinstance(part, While) for part in model.modules()):
-        return
-    inputs = model.example_inputs()
-    with full_precision():
-        try:
-            expected = _seeded(model.run_graph, inputs)
-        except (RuntimeError, ValueError, IndexError):
-            return  # The examples do not suit this model.
-        actual = _seeded(net.to(model._anchor).train(model.training), inputs)
-    allowed = 0.1 if rounds_activations(model) else max(1e-3, 8 * torch.finfo(model._anchor.dtype).eps)
-    for spec, x, y in zip(model.output_specs, actual, expected, strict=False):
-        if y.is_floating_point() and (error := relative_error(x, y)) > allowed:
-            raise MNNError(f"the source would be {error:.2g} away from the model in '{printable(spec.name)}'")
-
-
-def _seeded(function: Any, inputs: tuple[Tensor, ...]) -> list[Tensor]:
-    torch.default_generator.manual_seed(0)  # For dropout.
-    return tree_leaves(function(*inputs))

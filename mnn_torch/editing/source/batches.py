@@ -2,25 +2,27 @@
 
 from ...model.module import Model
 from .text import INDENT
+from .trials import tried_mode
 
 _REFUSALS = {
     "rewritten": "the inputs must hold equally many samples",
     "undefined": "this network takes one sample at a time",
-    "either": "axis 0 may be samples or steps; load with batching=",
+    "either": "axis 0 may be samples or steps; choose load(batching=)",
 }
 
 
 def with_batches(forward: list[str], model: Model, inputs: list[str], several: bool) -> list[str]:
     """The lines of the methods that run samples one by one or refuse them, where the import does."""
     plan, (signature, *body) = model.batching, forward
-    enlarged, mode = plan.modes[0] if plan.candidates and plan.modes else ((), "graph")
+    enlarged, planned = plan.modes[0] if plan.candidates and plan.modes else ((), "graph")
+    mode = tried_mode(model, enlarged) if planned == "either" else planned
     if mode == "graph" or (mode == "rewritten" and len(enlarged) == 1):
         return forward
     batched = [inputs[i] for i in enlarged]
     sizes = [f"{name}.size(0)" for name in batched]
     count = sizes[0] if len(sizes) == 1 else f"max({', '.join(sizes)})"
     if mode in _REFUSALS:
-        wrong = f"len({{{', '.join(sizes)}}}) > 1" if mode == "rewritten" else f"{count} != 1"
+        wrong = f"len({{{', '.join(sizes)}}}) > 1" if mode == "rewritten" else f"{count} > 1"
         return [
             signature,
             f"{INDENT}if {wrong}:",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ...graph.annotations import Annotation
 from ...ops.control import If, While
-from .text import INDENT, Code, Imports, tidy
+from .text import INDENT, WIDTH, Code, Imports, tidy
 
 _ENDLESS = 2**31 - 1
 _NUMBER = Annotation()
@@ -46,10 +46,19 @@ def assignment(targets: Sequence[str], value: str) -> str:
 def branch(
     imports: Imports, parts: dict[str, Part], args: Sequence[Any], targets: Sequence[str]
 ) -> list[str]:
-    calls = [assignment(targets, part.call(imports, args[1:])) for part in parts.values()]
+    calls = [part.call(imports, args[1:]) for part in parts.values()]
     if len(calls) == 1:
-        return calls
-    return [f"if {tidy(f'{_first(args[0])} > 0')}:", INDENT + calls[0], "else:", INDENT + calls[1]]
+        return [assignment(targets, calls[0])]
+    test = tidy(f"{_first(args[0])} > 0")
+    line = assignment(targets, f"{calls[0]} if {test} else {calls[1]}")
+    if len(2 * INDENT + line) <= WIDTH:
+        return [line]
+    return [
+        f"if {test}:",
+        INDENT + assignment(targets, calls[0]),
+        "else:",
+        INDENT + assignment(targets, calls[1]),
+    ]
 
 
 def loop(

@@ -151,7 +151,12 @@ def _one_axis(name: str) -> Callable[..., Form]:
 
 
 def _relation(template: str) -> Callable[..., Form]:
-    return lambda a, b, relation: (template.replace("?", relation), a, b) if relation in _RELATIONS else None
+    def idiom(a: Any, b: Any, relation: str) -> Form:
+        if not isinstance(a, Code):  # The constant goes last.
+            a, b, relation = b, a, relation.translate(str.maketrans("<>", "><"))
+        return (template.replace("?", relation), a, b) if relation in _RELATIONS else None
+
+    return idiom
 
 
 _IDIOMS: dict[Any, Callable[..., Form]] = {

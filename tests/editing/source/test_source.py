@@ -102,7 +102,8 @@ def test_names_stay_text(shift, tmp_path):
 def test_branches_and_loops_are_pythons_own(tmp_path):
     (case,) = (case for case in control.CASES if case.label == "nested")
     net, source = rewritten(case.model(), tmp_path)
-    assert {ast.For, ast.If} <= set(map(type, ast.walk(ast.parse(source))))
+    kinds = set(map(type, ast.walk(ast.parse(source))))
+    assert ast.For in kinds and kinds & {ast.If, ast.IfExp}
     assert not any(type(part).__module__.startswith("mnn_torch") for part in net.modules())
     assert_matches(net(*case.inputs()), case.expected(), 1e-5)
 
@@ -206,3 +207,17 @@ def test_the_command(tmp_path):
     assert cli.main(["source", str(data.UPSCALER), str(tmp_path / "new" / "folder")]) == 0
     net = opened(tmp_path / "new/folder/model.py")
     assert_matches(net(X), oracle.run(data.UPSCALER, {"image": X}), 1e-5)
+
+
+@pytest.mark.parametrize("batching", ["auto", "samples", "graph"])
+def test_an_ambiguous_first_axis_is_read_as_the_import_reads_it(batching, tmp_path):
+    g = Graph()
+    file = g.file(g.op(OpType.Softmax, s.Axis(axis=0), g.input("x", (1, 4))))
+    net, _ = rewritten(mnn_torch.load(file, batching=batching), tmp_path)
+    x = torch.from_numpy(floats(3, 4))
+    if batching == "auto":
+        with pytest.raises(ValueError, match="samples or steps"):
+            net(x)
+    else:
+        assert_matches(net(x), x.softmax(0) if batching == "graph" else torch.ones(3, 4), 1e-6)
+    assert_lints(tmp_path)
