@@ -58,6 +58,12 @@ def function_of(layer: object) -> Call | None:
     return Call(function, tuple(getattr(layer, name) for name in names))
 
 
+def settings_of(layer: nn.Module) -> tuple[str, ...]:
+    """The names of the attributes that :func:`function_of` reads."""
+    kind = elementwise.GELU if type(layer) is nn.GELU else type(layer)
+    return (*_LAYERS[kind][1], "inplace") if kind in _LAYERS else ()
+
+
 def with_functions(model: fx.GraphModule) -> fx.Graph:
     """A copy of the model's graph that calls each stock activation as a function."""
     graph = fx.Graph()

@@ -22,7 +22,7 @@ def run_batch(graph: Graph, plan: BatchPlan, inputs: Sequence[Tensor]) -> Output
     """Run ``graph`` in the way that ``plan`` gives for these inputs."""
     if (empty := _empty_inputs(plan, inputs)) is not None:
         return _without_samples(graph, inputs, empty, plan.sample_axes)
-    enlarged, mode = _choose(plan, inputs) if plan.candidates else ((), "graph")
+    enlarged, mode = choose(plan, inputs) if plan.candidates else ((), "graph")
     if not enlarged or mode == "graph":
         return graph(*inputs)
     if mode == "either" or (mode == "paired" and _has_partner(inputs, enlarged)):
@@ -46,7 +46,7 @@ def samples_of(plan: BatchPlan, inputs: Sequence[Tensor]) -> list[Sequence[Tenso
     """The inputs of each run that the file's own graph needs for this batch."""
     if plan.modes and not plan.candidates:  # The module's graph may have been rewritten for every batch.
         plan = plan._replace(candidates=plan.modes[0][0])
-    enlarged, mode = _choose(plan, inputs)
+    enlarged, mode = choose(plan, inputs)
     counts = {len(inputs[i]) for i in enlarged}
     if mode == "graph" or len(counts) != 1 or counts == {0}:
         return [inputs]
@@ -55,7 +55,18 @@ def samples_of(plan: BatchPlan, inputs: Sequence[Tensor]) -> list[Sequence[Tenso
     return [[x[n : n + 1] if i in enlarged else x for i, x in enumerate(inputs)] for n in range(*counts)]
 
 
-def _choose(plan: BatchPlan, inputs: Sequence[Tensor]) -> tuple[tuple[int, ...], str]:
+def runs_whole(plan: BatchPlan, inputs: Sequence[Tensor]) -> bool:
+    """Whether one call of the module's graph is known to give the result for these inputs."""
+    enlarged, mode = choose(plan, inputs)
+    return (
+        not enlarged
+        or mode in ("graph", "rewritten")
+        or (mode == "paired" and _has_partner(inputs, enlarged))
+    )
+
+
+def choose(plan: BatchPlan, inputs: Sequence[Tensor]) -> tuple[tuple[int, ...], str]:
+    """The inputs that are enlarged, and the plan's mode for them."""
     enlarged = tuple([i for i in plan.candidates if _may_be_several(inputs[i].shape[0])])
     modes = [mode for key, mode in plan.modes if key == enlarged]
     return enlarged, modes[0] if modes else plan.otherwise

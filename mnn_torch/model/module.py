@@ -1,7 +1,7 @@
 """The module that :func:`mnn_torch.load` returns."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ..engines.eager.shortcut import Shortcut
 from ..format.errors import printable
+from ..graph.code import Code
 from ..graph.names import Names
 from ..graph.program import Program
 from ..graph.samples import Outputs
@@ -20,10 +21,12 @@ from ..ops import state
 from ..support import tracing
 from .batches import run_batch
 from .checkpoints import fit_checkpoint
+from .errors import FAILURES, name_layer
 from .inputs import InputError, describe, explain, prepare
 from .parallel import reaching_all_parameters
 from .provenance import Provenance
 from .structure import structure
+from .tracers import record_for_torchscript, record_symbolically
 from .weights import exact_weights, weights_of
 
 
@@ -87,26 +90,41 @@ class Model(Program):
         arguments = [names.mint(spec.name, "input") for spec in self.input_specs]
         declared, passed = ("".join(f"{name}{suffix}, " for name in arguments) for suffix in ("=None", ""))
         scope: dict[str, Any] = {"__name__": __name__}
-        exec(f"def forward(self, {declared}*extra):\n    return self._forward({passed}*extra)", scope)
+        exec(f"def forward(self, {declared}*extra):\n    return self._call(({passed}), extra)", scope)
         type(self).forward = scope["forward"]
+
+    def _call(self, named: tuple[Any, ...], extra: Any) -> Outputs:
+        if isinstance(extra, fx.Proxy):  # The root of a symbolic trace, which has no further inputs.
+            extra.node.graph.erase_node(extra.node)
+        elif not named or not isinstance(named[0], fx.Proxy):
+            return self._forward(*named, *extra)
+        return record_symbolically(self, named)
 
     def _forward(self, *given: Any) -> Outputs:
         inputs = prepare(self.input_specs, given, self._anchor.dtype)
         try:
+            if torch.jit.is_tracing():
+                return record_for_torchscript(self, self._run, self.batching, inputs)
             return reaching_all_parameters(self, run_batch(self._run, self.batching, inputs))
-        except (RuntimeError, ValueError, IndexError) as error:
-            ours = not torch.compiler.is_compiling() and type(error) in (RuntimeError, ValueError, IndexError)
-            if ours and (reason := explain(self.input_specs, inputs, self._anchor.device)):
-                raise InputError(f"{reason} ({' '.join(str(error).split())})") from error
+        except FAILURES as error:
+            if not torch.compiler.is_compiling():
+                self._explain(error, inputs)
             raise
+
+    def _explain(self, error: Exception, inputs: Sequence[Tensor]) -> None:
+        """Name the layer in ``error``, and raise an ``InputError`` instead if the inputs are to blame."""
+        own = Code(self.graph, self.code, type(self).run_graph)
+        name_layer(error, self, [own, self._shortcut.code] if self._shortcut else [own])
+        if type(error) in FAILURES and (reason := explain(self.input_specs, inputs, self._anchor.device)):
+            raise InputError(f"{reason} ({' '.join(str(error).split())})") from error
 
     def _run(self, *inputs: Tensor) -> Outputs:
         if not inputs or not all([tracing.is_eager(x) for x in inputs]):  # noqa: C419
             return self.run_graph(*inputs)
         on_cpu = inputs[0].is_cpu
-        if (shortcut := self._shortcut) is None or not shortcut.describes(self, on_cpu):
+        if (shortcut := self._shortcut) is None or not shortcut.is_current(on_cpu):
             shortcut = type(self)._shortcut = Shortcut(self, on_cpu)
-        return shortcut.run(self, *inputs) if shortcut.goes_unnoticed() else self.run_graph(*inputs)
+        return shortcut.run(self, inputs) if shortcut.goes_unnoticed() else self.run_graph(*inputs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         dtype = fn(self._anchor.new_empty(0)).dtype

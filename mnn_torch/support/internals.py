@@ -4,20 +4,33 @@ Each has a test in ``tests/support/test_internals.py``. Imports that are slow ha
 """
 
 import contextlib
+import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._higher_order_ops import scan, while_loop
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = ["scan", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten", "while_loop"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+CALL_METHODS = ("__call__", "_call_impl")
+"""What the call of a module goes through before ``forward``."""
+CONVOLUTION_METHOD = "_conv_forward"
+"""What the ``forward`` of a convolution calls."""
+
+children_in = operator.itemgetter("_modules")
+"""A module's children by name, from its ``vars``."""
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_in = operator.itemgetter(*_HOOKS)
+_global_hooks_in = operator.attrgetter(*(f"_global{name}" for name in _HOOKS))
 _patches = contextlib.ExitStack()
 
 
@@ -34,6 +47,29 @@ def in_forward_mode() -> bool:
 def in_dispatch_mode() -> bool:
     """Whether a ``TorchDispatchMode`` is active, as under ``make_fx`` and fake tensors."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_function_mode() -> bool:
+    """Whether a ``TorchFunctionMode`` is active, other than the one that sets the default device."""
+    return torch._C._len_torch_function_stack() > 0 and not all(
+        type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """A block that ``torch.jit.trace`` does not record, and in which another trace may be taken."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def untracked_views() -> AbstractContextManager[Any]:
+    """A block in which autograd notes neither views nor changes in place."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
@@ -91,3 +127,8 @@ def hooks(module: nn.Module, kind: str) -> Iterable[Callable[..., Any]]:
 def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     """The dictionaries that hold a module's forward hooks. A hook that is taken out of one does not run."""
     return module._forward_pre_hooks, module._forward_hooks
+
+
+def any_hooks(attributes: Iterable[dict[str, Any]]) -> bool:
+    """Whether there is a hook on every module, or on one of those whose ``vars`` these are."""
+    return any(itertools.chain(_global_hooks_in(nn.modules.module), *map(_hooks_in, attributes)))

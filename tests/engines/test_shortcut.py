@@ -1,6 +1,7 @@
 """The passes and the shortcut: less work for the same results, which nobody watching can tell."""
 
 import copy
+import functools
 from collections import OrderedDict
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mnn_torch
-from mnn_torch.format.schema import DataFormat, OpType, TensorConvertInfo
+from mnn_torch.format.schema import DataFormat, OpType, Reshape, TensorConvertInfo
 from tests.cases.case import floats
 from tests.support import oracle
 from tests.support.checks import assert_matches
@@ -43,7 +44,7 @@ class Attention(nn.Module):
 @pytest.fixture(scope="module")
 def residual(tmp_path_factory):
     torch.manual_seed(0)
-    source, path = Residual(), tmp_path_factory.mktemp("lean") / "m.mnn"
+    source, path = Residual(), tmp_path_factory.mktemp("residual") / "m.mnn"
     free = {"x": {0: "n", 2: "h", 3: "w"}}
     return source, oracle.convert_torch(source, {"x": torch.rand(1, 3, 9, 8)}, path, dynamic_axes=free)
 
@@ -84,10 +85,10 @@ def test_whoever_watches_a_layer_sees_its_own_result(residual, how):
     model(x)
     name, layer = next((name, m) for name, m in model.named_children() if isinstance(m, nn.Conv2d))
 
-    twin = copy.deepcopy(layer)
+    original = copy.deepcopy(layer)
 
     def watched(x):
-        seen.append(twin.forward(x))
+        seen.append(original.forward(x))
         return seen[-1]
 
     def hook(module, _, y):
@@ -113,6 +114,75 @@ def test_whoever_watches_a_layer_sees_its_own_result(residual, how):
     assert_matches(result, source(x), 1e-5)
     assert_matches(seen, source.first(F.pad(x, (1, 1, 2, 2))), 1e-5)
     assert seen[0].is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "count"),
+    [(nn.Conv2d, "forward", 4), (nn.Conv2d, "_conv_forward", 4), (F, "conv2d", 4), (nn.ReLU, "forward", 2)],
+)
+@pytest.mark.parametrize("called_before", [False, True])
+def test_patched_code_runs(residual, monkeypatch, owner, name, count, called_before):
+    model, x, calls = mnn_torch.load(residual[1]), torch.randn(1, 3, 9, 8), []
+    original = getattr(owner, name)
+    if called_before:
+        model(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, functools.wraps(original)(lambda *x: calls.append(x) or original(*x)))
+        model(x)
+    assert len(calls) == count
+    assert "relu_" in dispatched(model, x)
+
+
+def test_a_function_mode_sees_the_graphs_calls(residual):
+    seen = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    model, x = mnn_torch.load(residual[1]), torch.randn(1, 3, 9, 8)
+    model(x)
+    with Recorder():
+        model(x)
+    assert (seen.count(torch.conv2d), seen.count(F.relu)) == (4, 2)
+
+
+def test_an_activations_new_setting_counts(tmp_path):
+    x, source = torch.randn(1, 4, 5, 6), nn.Sequential(nn.Conv2d(4, 4, 3), nn.LeakyReLU(0.1))
+    model = mnn_torch.load(oracle.convert_torch(source, {"x": x}, tmp_path / "m.mnn"))
+    model(x)
+    (activation,) = (layer for layer in model.children() if isinstance(layer, nn.LeakyReLU))
+    activation.negative_slope = source[1].negative_slope = 0.5
+    assert_matches(model(x), source(x), 1e-5)
+
+
+@pytest.mark.parametrize("viewed", ["input", "output"])
+def test_autograd_learns_of_an_edit_through_an_output_that_is_a_view(viewed):
+    graph = Graph()
+    base = graph.input("x", (2, 3))
+    base = base if viewed == "input" else graph.op(OpType.TanH, None, base)
+    model = mnn_torch.load(graph.file(base, graph.op(OpType.Reshape, Reshape(dims=(6,)), base)))
+    x, weight = torch.rand(2, 3), torch.ones(3, requires_grad=True)
+    with torch.no_grad():
+        y, view = model(x)
+    loss = (weight * (x if viewed == "input" else y)).sum()
+    view.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_an_error_names_its_layer(hooked):
+    graph = Graph()
+    y = graph.op(OpType.TanH, None, graph.input("x", (2, -1)))
+    model = mnn_torch.load(graph.file(graph.op(OpType.Reshape, Reshape(dims=(-1, 4)), y, name="head/view")))
+    if hooked:
+        next(model.children()).register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match=r"^Reshape layer 'head/view': shape"):
+        model(torch.rand(2, 3))
+    with pytest.raises(mnn_torch.InputError, match=r"does not run on \[3, 3\] \(Reshape layer 'head/view': "):
+        model(torch.rand(3, 3))
 
 
 def test_a_layer_replaced_by_identity_leaves_the_input_alone(tmp_path):

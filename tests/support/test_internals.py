@@ -94,3 +94,37 @@ def test_hooks(kind):
         kind == "forward_pre",
         kind == "forward",
     ]
+
+
+def test_in_function_mode():
+    with torch.device("cpu"):
+        assert not internals.in_function_mode()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert internals.in_function_mode()
+
+
+def test_untracked_views():
+    with internals.untracked_views():
+        assert X.view(3)._base is None
+    assert X.view(3)._base is X
+
+
+def test_what_a_layers_call_goes_through():
+    layer = nn.Conv2d(1, 1, 1)
+    assert all(hasattr(layer, name) for name in (*internals.CALL_METHODS, internals.CONVOLUTION_METHOD))
+    assert internals.children_in(vars(nn.Sequential(layer))) == {"0": layer}
+    with layer.register_full_backward_pre_hook(print):
+        assert internals.any_hooks([vars(layer)])
+    assert not internals.any_hooks([vars(layer)])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_outside_jit_trace():
+    def question():
+        with internals.outside_jit_trace():
+            paused = torch.jit.is_tracing()
+        return paused, torch.jit.is_tracing()
+
+    assert seen_inside(lambda f: lambda x: torch.jit.trace(f, x, check_trace=False), question) == [
+        (False, True)
+    ]

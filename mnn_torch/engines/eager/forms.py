@@ -11,18 +11,24 @@ from torch import Tensor, nn
 from ...ops.convolution import pad_same, same_padding, span
 
 _LAST = torch.channels_last
+_PLAIN = (nn.Parameter, Tensor)
 _WIDE = 256
 _WORTH_A_CALL = 5_000_000
 
 
 def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
     """``layer(x)``."""
+    if type(weight := layer.weight) not in _PLAIN:  # A subclass may implement nothing but the convolution.
+        return layer.forward(x)
     if layer.kernel_size == layer.stride == (1, 1) and layer.padding == (0, 0) and layer.groups == 1:
         if not suits_onednn(x.numel() * layer.out_channels):
-            return _pointwise(x, layer.weight, layer.bias)
+            return _pointwise(x, weight, layer.bias)
     elif layer.out_channels >= _WIDE and layer.groups == 1 and _has_few_pixels(layer, x):
         return _by_patches(layer, x)
-    return layer.forward(x.contiguous(memory_format=_LAST))
+    x = x.contiguous(memory_format=_LAST)
+    if layer.padding_mode != "zeros":
+        return layer.forward(x)
+    return F.conv2d(x, weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 def convolve_same(layer: nn.Conv2d, x: Tensor, spans: Sequence[int], strides: Sequence[int]) -> Tensor:
