@@ -9,14 +9,15 @@ _ONE_PASS = {
     *(OpType.Fill, OpType.Range, OpType.LinSpace, OpType.OneHot, OpType.EyeLike, OpType.MatrixBandPart),
     *(OpType.ScatterNd, OpType.ScatterElements),
 }
+_SAMPLING = (OpType.ROIAlign, OpType.ROIPooling)
 
 
 def cost(kind: OpType, read: int, written: int) -> float:
     """A bound on the work of an op that reads and writes so many elements, in passes over one element."""
     if kind in _ONE_PASS or has(kind, Trait.ELEMENTWISE | Trait.MOVES | Trait.SHAPE_ONLY | Trait.STORED):
         return read + written
-    if has(kind, Trait.BATCH_FIRST):
-        return float("inf")  # A window's size and padding can make any amount of work from small tensors.
+    if has(kind, Trait.BATCH_FIRST) or kind in _SAMPLING:
+        return float("inf")  # Settings, such as a window's size, can make any work from small tensors.
     return max(read, 1) * max(read, written)
 
 

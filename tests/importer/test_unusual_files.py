@@ -152,18 +152,50 @@ def test_costly_ops_on_constants_do_not_run_at_import(build, value):
     assert "cpu" not in calls
 
 
+def calls_to_load(file):
+    mnn_torch.load(file)  # The first import of an op also loads parts of torch.
+    profile = cProfile.Profile()
+    profile.runcall(mnn_torch.load, file)
+    return pstats.Stats(profile).total_calls
+
+
 def test_the_work_of_loading_is_linear_in_the_outputs():
-    def calls(count):
+    def file(count):
         g = Graph()
         chain = [g.input("x", (1, -1))]
         for _ in range(count):
             chain.append(g.op(OpType.TanH, None, chain[-1]))
-        profile = cProfile.Profile()
-        profile.runcall(mnn_torch.load, g.file(*chain[1:]))
-        return pstats.Stats(profile).total_calls
+        return g.file(*chain[1:])
 
-    calls(1)
-    assert calls(400) < 4.1 * calls(100)
+    assert calls_to_load(file(400)) < 4.1 * calls_to_load(file(100))
+
+
+def delta_rule(g, size):
+    table = s.LinearAttentionParam(
+        attn_type="gated_delta_rule", num_k_heads=1, num_v_heads=1, head_k_dim=1, head_v_dim=1
+    )
+    gate = filled(g, 1, 8 * size, 1)
+    return g.op(OpType.LinearAttention, table, filled(g, 1, 3, 8 * size), gate, gate, filled(g, 3, 1, 2))
+
+
+def aligned_regions(g, size):
+    table = s.RoiParameters(pooled_width=2, pooled_height=2, spatial_scale=1.0, sampling_ratio=size)
+    return g.op(OpType.ROIAlign, table, filled(g, 1, 1, 4, 4), filled(g, 1, 5))
+
+
+ITERATIVE = {
+    "Det": lambda g, size: g.op(OpType.Det, None, filled(g, size, size)),
+    "Svd": lambda g, size: g.op(OpType.Svd, None, filled(g, size, size), outputs=3)[0],
+    "LinearAttention": delta_rule,
+    "ROIAlign": aligned_regions,
+}
+
+
+@pytest.mark.parametrize("op", ITERATIVE)
+def test_the_work_of_loading_does_not_grow_with_the_steps_of_an_op(op):
+    small, large = Graph(), Graph()
+    files = small.file(ITERATIVE[op](small, 128)), large.file(ITERATIVE[op](large, 512))
+    assert calls_to_load(files[1]) < 1.1 * calls_to_load(files[0])
 
 
 @pytest.mark.parametrize("bounds", [(-1e9, 1e9), (0, 7e4), (-3.4e38, 2), (-1e5, -1), (1e5, 1e6)])

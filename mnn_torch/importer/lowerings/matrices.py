@@ -28,12 +28,22 @@ def eye_like(b: Builder, p: object, x: Value, offset: Value | None = None) -> Va
 
 @lowers(OpType.Det)
 def determinant(b: Builder, p: object, x: Value) -> Value:
-    return b.call(ops.determinant, x)
+    def shape(x: Tensor) -> Tensor:
+        if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+            raise ValueError(f"expected square matrices, got {list(x.shape)}")
+        return probe.meta(x.shape[:-2], x.dtype)
+
+    return b.call(ops.determinant, x, probe=shape)
 
 
 @lowers(OpType.Svd)
 def svd(b: Builder, p: object, x: Value) -> tuple[Value, ...]:
-    return b.call_many(ops.svd, x)
+    def shapes(x: Tensor) -> tuple[Tensor, ...]:
+        if x.ndim != 2:
+            raise ValueError(f"expected one matrix, got {list(x.shape)}")
+        return tuple(probe.meta(shape, x.dtype) for shape in (x.shape[1:], x.shape, x.shape[1:] * 2))
+
+    return b.call_many(ops.svd, x, probe=shapes)
 
 
 @lowers(OpType.MatMul, OpType.BatchMatMul)

@@ -57,7 +57,13 @@ def _pool(
     for item in filter(None, boxes):
         b.freeze(item)
     maps = [b.to_layout(item, "NCHW") for item in (gradient, x) if item]
-    y = b.call(function, *maps, *boxes, size=size, scale=p.spatial_scale, rank=4, **options)
+
+    def shape(*args: Any, **settings: Any) -> Any:
+        # Each row of samples is a step in Python, and their number does not change the shape.
+        fewer = {"samples": 1} if 1 < settings.get("samples", 0) <= regions.MAX_SAMPLES else {}
+        return function(*args, **settings | fewer)
+
+    y = b.call(function, *maps, *boxes, size=size, scale=p.spatial_scale, rank=4, probe=shape, **options)
     return b.to_layout(y, x.layout)
 
 

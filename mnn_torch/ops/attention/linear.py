@@ -51,7 +51,8 @@ class GatedDeltaRule(Stateful):
         tensors = (q * self.key_size**-0.5, k, v.unflatten(1, (heads, self.value_size)).mT, gate, beta)
 
         memory = self.state[1] if self.state else q.new_zeros(batch, heads, self.key_size, self.value_size)
-        chunk = _CHUNK if is_static(length) else None  # A traced length cannot be cut into chunks.
+        # A traced length cannot be cut into chunks, and a tensor without data need not be.
+        chunk = _CHUNK if is_static(length) and not qkv.is_meta else None
         outputs = []
         for part in zip(*(x.split(chunk, 2) if chunk else [x] for x in tensors), strict=True):
             output, memory = _delta_rule(memory, *part)
