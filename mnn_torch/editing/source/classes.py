@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .names import RESERVED, identifiers
 from .text import INDENT, tidy
+from .variables import SIZE_NAMES
 
 _MOST_ARGUMENTS = 6
 _POSITIONAL = ("in_channels", "in_features", "channels", "out_channels", "out_features")
@@ -112,7 +113,13 @@ def _argument_names(group: list[list[_Parts]], taken: set[str]) -> dict[tuple[st
         else f"{x.layer}_{x.name.removeprefix('out_')}"
         for codes, x in columns.items()
     ]
-    return dict(zip(columns, identifiers([((), stem) for stem in stems], RESERVED | taken), strict=True))
+    return dict(
+        zip(
+            columns,
+            identifiers([((), stem) for stem in stems], RESERVED | taken - set(SIZE_NAMES)),
+            strict=True,
+        )
+    )
 
 
 def _initializer(group: list[list[_Parts]], arguments: dict[tuple[str, ...], str]) -> list[str]:

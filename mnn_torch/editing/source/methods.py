@@ -103,7 +103,7 @@ class _Method:
 
         results: list[fx.Node] = []
         fx.map_arg(result, results.append)
-        self.variables = Variables(block.steps, results, graph.activations, self.imports.taken)
+        self.variables = Variables(block.steps, results, graph.activations, set(names.values()))
         arguments = [self.variables.bind(x, name=names.get(x, "")) for x in block.inputs]
         lines = []
         for step in self.variables.statements():

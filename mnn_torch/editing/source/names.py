@@ -14,7 +14,7 @@ Path = tuple[str, ...]
 
 RESERVED = frozenset({*keyword.kwlist, *dir(builtins), "self", "torch", "nn", "F", "ops", "l", "Net"})
 """What no variable or class may be called."""
-ATTRIBUTES = frozenset({*keyword.kwlist, *dir(nn.Module()), "input_names", "output_names", "run_one"})
+ATTRIBUTES = frozenset({*keyword.kwlist, *dir(nn.Module()), "self", "input_names", "output_names", "run_one"})
 """What no layer may be called."""
 
 _LONGEST = 28

@@ -12,7 +12,7 @@ from .members import Members, attribute, check_hooks
 from .methods import GraphWriter, subgraph
 from .names import RESERVED, identifiers, path_of
 from .text import INDENT, Imports, tidy, wrapped
-from .variables import OWN_NAMES
+from .variables import OWN_NAMES, SIZE_NAMES
 
 _LONGEST_PORT = 20
 _DOCSTRING = '''"""A network from an MNN file. Its weights are in weights.safetensors.
@@ -28,7 +28,7 @@ def network(model: Model) -> tuple[str, dict[str, Tensor]]:
     check_hooks(model)
     names = _port_names(model)
     inputs, outputs = names[: len(model.input_specs)], names[len(model.input_specs) :]
-    imports = Imports(set(names))
+    imports = Imports({*names, *OWN_NAMES, *SIZE_NAMES})
     members = Members(imports, lambda *args: subgraph(members, *args))
     writer = GraphWriter(model, members, model.layers)
     results = writer.result if isinstance(writer.result, tuple | list) else [writer.result]

@@ -66,8 +66,8 @@ def _equivalent(node: fx.Node) -> Any:
         return None if has(note.op, Trait.MOVES | Trait.STORED) else args[0]
     if node.target is sizes.select and not isinstance(args[0], fx.Node):
         return sizes.select(*args)
-    if node.target is sizes.compare and args[1:] in ((0, "<"), (0, ">=")) and _is_length(args[0]):
-        return int(args[2] == ">=")
+    if node.target is sizes.compare and _is_decided(*args):
+        return sizes.compare(1, *args[1:])
     if node.target in _ON_NUMBERS and not node.all_input_nodes:
         return node.target(*args)
     if (
@@ -79,8 +79,10 @@ def _equivalent(node: fx.Node) -> Any:
     return None
 
 
-def _is_length(x: Any) -> bool:
-    return isinstance(x, fx.Node) and x.target == "size"
+def _is_decided(x: Any, bound: Any, relation: str) -> bool:
+    """Whether ``x`` is a size, and the comparison only asks if it is negative."""
+    is_length = isinstance(x, fx.Node) and x.target == "size"
+    return is_length and type(bound) is int and (bound < 0 or (bound == 0 and relation in ("<", ">=")))
 
 
 def _substitute(node: fx.Node, value: Any) -> None:

@@ -16,6 +16,8 @@ from .simplify import is_item, is_number
 OWN_NAMES = frozenset({"step", "go", "count", "results", "sample", "parts"})
 """What the generated methods use for themselves."""
 
+SIZE_NAMES = ("batch", "channels", "height", "width")
+
 _FAR = 12
 """A value that waits for more statements than this is named after what made it."""
 _LONGEST = 4
@@ -131,6 +133,4 @@ def _size_name(node: fx.Node) -> str:
         return "n"
     if len(note.shape) != 4:
         return "batch" if axis == 0 and note.shape[0] == 1 else "size"
-    return (
-        "batch height width channels" if note.layout == "NHWC" else "batch channels height width"
-    ).split()[axis]
+    return SIZE_NAMES[(0, 2, 3, 1)[axis] if note.layout == "NHWC" else axis]

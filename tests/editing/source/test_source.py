@@ -221,3 +221,15 @@ def test_an_ambiguous_first_axis_is_read_as_the_import_reads_it(batching, tmp_pa
     else:
         assert_matches(net(x), x.softmax(0) if batching == "graph" else torch.ones(3, 4), 1e-6)
     assert_lints(tmp_path)
+
+
+def test_no_variable_hides_an_imported_module(tmp_path):
+    g = Graph()
+    x = g.input("x", (1, 2, -1, -1))
+    y = g.op(
+        OpType.SpaceToBatchND, None, x, g.input("blocks", (2,), dtype="int32"), g.const([[0, 0], [0, 0]])
+    )
+    spectrum = g.op(OpType.Stft, s.StftParam(), g.input("spectrum", (1, 8)), g.const(2), g.const(np.ones(4)))
+    model = mnn_torch.load(g.file(y, spectrum), batching="graph")
+    inputs = X[:, :2], torch.tensor([2, 2]), X[0, 0, :1]
+    assert_matches(rewritten(model, tmp_path)[0](*inputs), model(*inputs), 0)
