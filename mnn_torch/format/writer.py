@@ -23,12 +23,18 @@ def write(net: Net) -> bytes:
     >>> read(write(Net(tensor_name=["x"])))
     Net(tensor_name=['x'])
     """
-    builder = flatbuffers.Builder(min(_room_for(net), flatbuffers.Builder.MAX_BUFFER_SIZE))
+    return bytes(write_view(net))
+
+
+def write_view(net: Net) -> memoryview:
+    """The same without the last copy, for large models."""
+    room = -(-_room_for(net) // 16) * 16  # It is filled from the end, so this keeps arrays aligned.
+    builder = flatbuffers.Builder(min(room, flatbuffers.Builder.MAX_BUFFER_SIZE))
     try:
         builder.Finish(_table(builder, net))
     except BuilderSizeError:
         raise MNNError("a model file holds at most 2 GiB; keep the weights in a side file") from None
-    return bytes(memoryview(builder.Bytes)[builder.Head() :])
+    return memoryview(builder.Bytes)[builder.Head() :].toreadonly()
 
 
 def _room_for(record: Table) -> int:

@@ -31,8 +31,9 @@ def write_packed(path: Path, packed: Packed) -> None:
         check_offsets(path, packed)
         if not packed.parts:
             _replace(path, path, packed.content)
-        elif _status(side) and path.exists():
-            _replace_pair(path, side, packed)
+        # A linked model without a side file of its own has been reading its target's.
+        elif path.exists() and (old := side if _status(side) else side_path(path.resolve())).is_file():
+            _replace_pair(path, side, old, packed)
         else:
             _replace(side, path, *packed.parts)
             _replace(path, path, packed.content)
@@ -41,13 +42,13 @@ def write_packed(path: Path, packed: Packed) -> None:
         raise MNNError(where + (error.strerror or str(error))) from error
 
 
-def _replace_pair(path: Path, side: Path, packed: Packed) -> None:
+def _replace_pair(path: Path, side: Path, old_side: Path, packed: Packed) -> None:
     """No call renames two files at once, so for a while the side file holds both models' weights."""
-    old_size = side.stat().st_size
+    old_size = old_side.stat().st_size
     start = max(old_size, packed.side_size)
     staged = write(externalize(packed.net, start)[0])
     with contextlib.ExitStack() as stack:
-        with replacing(side, path) as new, side.open("rb") as old:
+        with replacing(side, path) as new, old_side.open("rb") as old:
             shutil.copyfileobj(old, new)
             new.seek(start)
             new.writelines(packed.parts)

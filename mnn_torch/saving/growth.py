@@ -35,9 +35,7 @@ def growth(model: Model, saved: Model, size: int, resized: set[str], rounds: boo
         causes[-1] += ', to hold changed weights exactly (weights="original" keeps the encodings)'
     causes += [f"the width of '{', '.join(sorted(resized))}' changed"] if resized else []
     causes += ["the source had no weights"] if model.source.options.random_weights else []
-    why = (
-        "; ".join(causes) or "the source kept the same layers in fewer bytes, by sharing or leaving out data"
-    )
+    why = "; ".join(causes) or "the source held the same layers in a more compact form"
     return f"It grew from {model.source.size:,} bytes: {why}."
 
 

@@ -10,12 +10,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..format import read, write
+from ..format import read
 from ..format.external import externalize, inline, is_movable
 from ..format.files import ModelFile
 from ..format.graphs import check_graphs
 from ..format.schema import Convolution2D, Net, Op, OpType
 from ..format.weights import weight_count
+from ..format.writer import write_view
 from ..graph.traits import Trait, has
 from ..importer.learning.marks import Mark, place, with_marks
 
@@ -27,7 +28,7 @@ class Packed:
     """What a save writes."""
 
     net: Net
-    content: bytes
+    content: memoryview
     parts: Sequence[memoryview]
     """The side file, in order. Without any there is none."""
 
@@ -76,8 +77,8 @@ def pack(net: Net, side_file: bool | None) -> Packed:
     lean, parts = externalize(whole := _with_biases(net, external=True))
     size = sum(part.nbytes for part in parts)
     if size > 0 and (size > _LARGEST_INLINE if side_file is None else side_file):
-        return Packed(whole, write(lean), parts)
-    return Packed(whole := _with_biases(net, external=False), write(whole), ())
+        return Packed(whole, write_view(lean), parts)
+    return Packed(whole := _with_biases(net, external=False), write_view(whole), ())
 
 
 def _with_biases(net: Net, external: bool) -> Net:

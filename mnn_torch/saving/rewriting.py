@@ -1,6 +1,6 @@
 """Saving an imported model into the graph that it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -23,7 +23,7 @@ from .verify import reopened, verify
 def rewrite(
     model: Model,
     name: str,
-    inputs: Sequence[Tensor] | None,
+    inputs: Sequence[Tensor] | Mapping[str, Tensor] | None,
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
     weights: Storages,
@@ -31,6 +31,8 @@ def rewrite(
 ) -> tuple[Packed, SaveReport]:
     """The checked bytes of the model's own file with its current weights, and the report on them."""
     source, resized = model.source, check_edits(model)
+    if isinstance(inputs, Mapping):
+        inputs = [inputs[spec.name] for spec in model.input_specs if spec.name in inputs]
     net = updated_net(model, resized, weights)
     if source.options.outputs is not None:
         net = ending_at(net, [spec.name for spec in model.output_specs])

@@ -83,6 +83,19 @@ def test_a_failure_at_any_step_leaves_a_whole_model_and_no_litter(failure, over_
     assert failing >= 4
 
 
+def test_a_link_that_reads_its_targets_side_file_stays_whole(classifier, tmp_path, monkeypatch):
+    source = classifier("--saveExternalData")
+    (path := tmp_path / "latest.mnn").symlink_to(source)
+    model, old, seen = tune(mnn_torch.load(path), rate=0.05), oracle.run(source, {"x": X}), []
+    with monkeypatch.context() as patch:
+        watch_steps(patch, lambda: seen.append((path.is_symlink(), mnn_torch.load(path)(X))))
+        mnn_torch.save(model, path)
+    for is_old, found in seen:
+        assert_matches(found, old if is_old else model(X), 1e-5)
+    assert not path.is_symlink()
+    assert_matches(oracle.run(source, {"x": X}), old, 0)
+
+
 @pytest.mark.parametrize("had_side_file", [False, True])
 def test_a_replaced_file_keeps_its_mode_and_owner_and_so_does_its_side_file(
     had_side_file, classifier, tmp_path

@@ -41,14 +41,14 @@ def test_random_inputs_that_do_not_suit_leave_the_error_unmeasured(tmp_path):
     assert math.isnan(report.output_error)
     assert "pass inputs=" in repr(report)
     speed = torch.full((2,), 0.95)
-    assert 0 < mnn_torch.save(model, path, (speed,), weights="fp16").output_error < 1e-3
+    assert 0 < mnn_torch.save(model, path, {"speed": speed}, weights="fp16").output_error < 1e-3
     assert_matches(oracle.run(path, {"speed": speed}), model(speed), 1e-3)
     with pytest.raises(mnn_torch.MNNError, match="does not run on these inputs"):
         mnn_torch.save(model, path, (X,))
 
 
 def test_the_bytes_themselves_are_checked(classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "write", lambda net: write(net)[:-40])
+    monkeypatch.setattr(packing, "write_view", lambda net: write(net)[:-40])
     with pytest.raises(mnn_torch.MNNError, match=r"not saved.*(truncated|corrupt)"):
         mnn_torch.save(mnn_torch.load(classifier()), tmp_path / "m.mnn")
     assert not list(tmp_path.iterdir())

@@ -103,6 +103,22 @@ def test_a_cut_names_what_else_it_needs_and_may_take_the_files_input():
     assert_matches(mnn_torch.load(file, inputs=["x", "halves:0"])(X, given), expected, 1e-6)
 
 
+def test_a_part_keeps_an_input_that_it_does_not_read(tmp_path):
+    graph = Graph()
+    y = unary(graph, "ABS", graph.input("x", (3,)))
+    model = mnn_torch.load(graph.file(binary(graph, "ADD", y, graph.input("other", (3,)))), outputs=y)
+    mnn_torch.save(model, tmp_path / "m.mnn")
+    assert mnn_torch.load(tmp_path / "m.mnn").input_specs == model.input_specs
+    assert_matches(oracle.run(tmp_path / "m.mnn", {"x": noise(3), "other": noise(3)}), np.abs(noise(3)), 0)
+
+
+def test_a_piece_is_compared_with_mnn():
+    file, left, right = branching()
+    result = mnn_torch.compare(mnn_torch.load(file, inputs=[left, right]))
+    assert "diverges" not in repr(result)
+    assert "Convolution" in repr(result)
+
+
 def test_a_cut_behind_an_unsupported_op(tmp_path):
     graph = Graph()
     gap = graph.op(OpType.StringSplit, None, graph.input("x", (1, 3)), name="gap")

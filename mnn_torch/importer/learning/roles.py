@@ -21,7 +21,7 @@ _BUFFER = re.compile(
     r"(?i)(^|[^a-z])(?<!log_)(means?|i?std|stddev|var|variances?|window|freqs?|anchors?|priors?|grid)[\d_:]*$"
 )
 _LITERAL = re.compile(r"/Constant(_\d+)?_output_0$")
-_SCALAR_LITERAL = re.compile(r"(?i)constant|/[xy](_\d+)?$|eps")
+_SCALAR_LITERAL = re.compile(r"(?i)constant|/[xy](_\d+)?$|(^|[^a-z])eps")
 _ANONYMOUS = re.compile(r"(?i)^[a-z_]*\d*$(?<![a-z_])|::|_output_\d+$|const")
 _ROUNDINGS = (Unary.ROUND, Unary.FLOOR, Unary.CEIL)
 
@@ -32,6 +32,8 @@ def is_parameter(uses: Uses, op: Op, data: np.ndarray) -> bool:
         return False
     if op.type == OpType.TrainableParam or uses.marks(op) & {"trains", "fixed"}:
         return True
+    if not uses.declares_outputs and not any(uses.readers[tensor] for tensor in op.output_indexes):
+        return False  # It is an output only because nothing reads it, as prior boxes are.
     return _is_learned_scalar(uses, op, data.item()) if data.size == 1 else looks_learned(data)
 
 
@@ -69,7 +71,9 @@ def is_fixed(uses: Uses, op: Op, arrays: Mapping[str, np.ndarray]) -> bool:
     if "weight" not in arrays or ("bias" in arrays and arrays["bias"].any()):
         return False
     weight = arrays["weight"]
-    mixes_colours = 3 <= weight.size <= 9 and weight.any() and _reads_raw(uses, op)
+    mixes_colours = (
+        weight.shape[1:] == (3, 1, 1) and len(weight) <= 3 and weight.any() and _reads_raw(uses, op)
+    )
     return bool(mixes_colours and numbers.are_written(weight)) or tables.is_filter(weight)
 
 

@@ -36,6 +36,7 @@ class Uses:
         self.tensors = graph.tensor_name if isinstance(graph, Net) else graph.tensors
         self.described = graph.extra_tensor_describe
         self._arguments = () if isinstance(graph, Net) else graph.inputs
+        self.declares_outputs = not isinstance(graph, Net) or bool(graph.output_name)
         self._marks = marks
 
     def marks(self, op: Op) -> frozenset[Mark]:

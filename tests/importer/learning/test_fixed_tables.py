@@ -115,6 +115,15 @@ def test_a_scale_on_the_input(scale, count):
     assert len(training(model)) == count
 
 
+def test_a_conversion_to_grey_is_fixed_and_a_constant_output_has_no_key():
+    graph = Graph()
+    conv(graph, graph.input("x", (1, 3, 2, 2)), np.reshape([0.299, 0.587, 0.114], (1, 3, 1, 1)))
+    graph.const(noise(6, 4), name="boxes")
+    model = mnn_torch.load(graph.file())
+    assert (len(model.output_specs), training(model)) == (2, set())
+    assert list(model.state_dict()) == ["conv.weight", "conv.bias"]
+
+
 def test_learned_weights_are_not_taken_for_tables():
     generator = np.random.default_rng(0)
     for shape in [(3,), (4,), (6,), (8,), (64,), (1, 16, 1, 1), (8, 8), (16, 1, 3, 3), (4, 32, 1, 3)] * 12:
