@@ -16,7 +16,7 @@ from .inputs import InputError
 
 def record_symbolically(model: Any, inputs: Sequence[Any]) -> Any:
     """Copy the model's nodes into the graph that ``torch.fx.symbolic_trace`` is building."""
-    tracer = next(x.tracer for x in inputs if isinstance(x, fx.Proxy))
+    tracer: Any = next(x.tracer for x in inputs if isinstance(x, fx.Proxy))
     specs = model.input_specs
     inputs = [
         x.to(torch.int32) if spec.dtype == torch.int32 else x for spec, x in zip(specs, inputs, strict=True)

@@ -82,6 +82,25 @@ def test_the_graph_shows_a_sequence(name, tmp_path):
     assert_matches(mnn_torch.load(path, batching="samples")(x[:3]), singles(network, x), 1e-4)
 
 
+@pytest.mark.parametrize(("shift", "mode"), [(0, "graph"), (1, "either")])
+def test_an_arange_of_the_batch_that_picks_each_samples_own_row_mixes_nothing(shift, mode, tmp_path):
+    def pick(m, x):
+        return x[(torch.arange(x.size(0))[:, None] + shift) % x.size(0), torch.arange(2, 5)]
+
+    network, path = converted(pick, tmp_path, length=2, dynamic_axes={"x": {0: "batch"}})
+    model, x = mnn_torch.load(path), torch.randn(3, 6)
+    assert model.batching.modes == (((0,), mode),)
+    if not shift:
+        assert_matches(model(x), network(x), 0)
+
+
+def test_clips_of_free_length_that_are_reshaped_to_one_row_are_samples(tmp_path):
+    free = {"dynamic_axes": {"x": {1: "length"}}}
+    network, path = converted(lambda m, x: m.conv(x.reshape(1, 1, -1)).flatten(1), tmp_path, **free)
+    x = torch.randn(3, 9)
+    assert_matches(mnn_torch.load(path)(x), singles(network, x), 1e-4)
+
+
 def counted(graph, x):
     def body(inner):
         row = inner.op(OpType.GatherV2, None, "x", "step", inner.const(0))

@@ -10,9 +10,11 @@ from mnn_torch.format.schema import (
     Axis,
     BinaryOp,
     BinaryOpOperation,
+    CastParam,
     Convolution2D,
     Convolution2DCommon,
     CumSum,
+    DataType,
     LayerNorm,
     OpType,
     Permute,
@@ -143,6 +145,18 @@ def scatter_best(c, g, x, axis):
         ), list
 
 
+def counting(c, g, x, axis):
+    """Positions along an axis, as numbers or as indices."""
+    size = size_of(g, x, axis)
+    steps = g.op(OpType.Range, None, g.const(0), size, g.const(1))
+    steps = binary(g, "MOD", binary(g, "ADD", steps, g.const(c.random.randint(0, 1))), size)
+    if c.random.random() < 0.6:
+        return g.op(OpType.GatherV2, None, x, steps, g.const(axis)), list
+    shape = Reshape(dims=(-1, *[1] * (len(c.shapes[0]) - axis - 1)), dim_type=Format.NCHW)
+    numbers = g.op(OpType.Cast, CastParam(dst_t=DataType.DT_FLOAT), g.op(OpType.Reshape, shape, steps))
+    return binary(g, "ADD", x, numbers), list
+
+
 def reshape(c, g, x, axis):
     fixed = [c.size(i) for i in range(axis + 1, len(c.shapes[0]))]
     tail = [math.prod(fixed)] if fixed and all(fixed) else []
@@ -189,5 +203,5 @@ def loop(c, g, x, axis):
 
 STEPS = [
     *(reduction, centring, softmax, norm, running_sum, scaling, broadcasting, gather, gather_best),
-    *(scatter_best, linear, linear, reshape, reshape, transposition, cutting, joining, loop),
+    *(scatter_best, linear, linear, counting, reshape, reshape, transposition, cutting, joining, loop),
 ]

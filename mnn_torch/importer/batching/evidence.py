@@ -42,8 +42,8 @@ _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _GATHERS = (indexing.gather, indexing.gather_nd)
 
 
-def evidence_of(step: Step, attributes: dict[str, Any]) -> Evidence | None:
-    """What this call shows, if anything. ``attributes`` holds the graph's constants."""
+def evidence_of(step: Step) -> Evidence | None:
+    """What this call shows, if anything."""
     callee = step.callee
     if callee in SEQUENCE_LAYERS:
         operand, batch, steps = SEQUENCE_LAYERS[callee]
@@ -57,7 +57,7 @@ def evidence_of(step: Step, attributes: dict[str, Any]) -> Evidence | None:
         return _of_loop(step)
     if callee is matrices.matmul:
         return _of_attention(step)
-    if _addresses_one_sample(step, attributes):
+    if _addresses_one_sample(step):
         return Evidence.SAMPLES
     return _of_window(step) if step.has(Trait.BATCH_FIRST) and not step.has(Trait.BY_CHANNEL) else None
 
@@ -92,11 +92,12 @@ def _of_attention(step: Step) -> Evidence | None:
     weights = step.args[0]
     if weights.target is not torch.softmax or not step.place(1):
         return None
-    rank, place = step.value(0).ndim, step.place(0)
-    if step.tensors.grown_axes(weights) == [rank - 2, rank - 1]:
+    shape, grown = step.value(0).shape, step.tensors.grown_axes(weights)
+    rank = len(shape)
+    if grown == [rank - 2, rank - 1]:
         return _by_axis(step.place(1), [], range(rank))
-    square = rank > 2 and step.value(0).shape[-1] == step.value(0).shape[-2] > 1
-    return _by_axis(place, range(rank - 2), []) if square else None
+    is_batch = len(grown) == 1 and grown[0] < rank - 2 and shape[-1] == shape[-2] > 1
+    return _by_axis(step.place(1), grown, []) if is_batch else None
 
 
 def _of_loop(step: Step) -> Evidence | None:
@@ -120,7 +121,7 @@ def _is_array(node: fx.Node) -> bool:
     return getattr(node.target, "__module__", "").endswith("tensor_array")
 
 
-def _addresses_one_sample(step: Step, attributes: dict[str, Any]) -> bool:
+def _addresses_one_sample(step: Step) -> bool:
     """Whether the samples index or fill something that has room for one of them."""
     callee, tensors = step.callee, step.tensors
     if callee in (indexing.gather_elements, indexing.scatter_elements) and (place := step.place(1)):
@@ -135,7 +136,7 @@ def _addresses_one_sample(step: Step, attributes: dict[str, Any]) -> bool:
         return any(
             node.target in spreading
             and tensors.place(node)
-            and any(_is_first(x, attributes) for x in node.all_input_nodes)
+            and any(_is_first(x, tensors.attributes) for x in node.all_input_nodes)
             for node in _ancestors(step.args[1], integers_only=True)
         )
     return False

@@ -50,7 +50,7 @@ def plan_batches(
     def read(enlarged: tuple[int, ...]) -> Reading:
         if forced:
             return reader.as_samples(enlarged)
-        return reader.as_shown(enlarged, images=any(_is_image(specs[i]) for i in enlarged))
+        return reader.as_shown(enlarged, [specs[i] for i in enlarged])
 
     usual = sample_inputs(shapes)
     readings = {enlarged: read(enlarged) for enlarged in dict.fromkeys([usual, *_sets(candidates)])}
@@ -76,12 +76,6 @@ def _settle_rewrites(reader: Reader, readings: dict[tuple[int, ...], Reading]) -
         outdated = rewrites and enlarged in affected
         modes[enlarged] = reader.one_by_one(enlarged) if unwritten or outdated else reading.mode
     return modes
-
-
-def _is_image(spec: TensorSpec) -> bool:
-    if len(spec.shape) != 4 or spec.shape[0] != 1:
-        return False
-    return spec.layout == "NC4HW4" or any(spec.shape[axis] in (1, 3, 4) for axis in (1, 3))
 
 
 def _sets(candidates: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

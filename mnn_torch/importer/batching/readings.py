@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from ...format.errors import printable
 from ...format.schema import Op
+from ...graph.specs import TensorSpec
 from ...graph.traits import Trait
 from ...ops import matrices, movement
 from ...support import sizes
@@ -53,13 +54,13 @@ class Reader(NamedTuple):
         trace, repairs, _ = self._repaired(enlarged)
         return self._joined(trace, repairs) or Reading(self.one_by_one(enlarged), counts_samples=True)
 
-    def as_shown(self, enlarged: Sequence[int], images: bool) -> Reading:
-        """The reading that the graph gives evidence for. Images count samples from the start."""
-        if images:
+    def as_shown(self, enlarged: Sequence[int], specs: Sequence[TensorSpec]) -> Reading:
+        """The reading that the graph gives evidence for, given the specs of the enlarged inputs."""
+        if any(map(_is_image, specs)):
             return self._shown_as_samples(enlarged)
         trace, sequence = self._trace(enlarged), None
         for step in trace:
-            evidence = evidence_of(step, self.attributes)
+            evidence = evidence_of(step)
             if evidence is Evidence.SAMPLES:
                 return self._undecided(sequence) if sequence else self._shown_as_samples(enlarged)
             sequence = sequence or (step if evidence else None)
@@ -71,6 +72,12 @@ class Reader(NamedTuple):
             return _as_it_stands(trace)
         if trace.failure and _meets_other_input(trace, trace.failure):
             return Reading("paired", layer=self._describe(trace.failure))
+        # Samples that a constant 1 merges never reach a layer's batch, so look again with it repaired. That
+        # could also make samples of steps, unless the graph fails on those or the input has its own length.
+        if (trace.failure or any(-1 in spec.shape[1:] for spec in specs)) and (
+            Evidence.SAMPLES in map(evidence_of, Repairs().along(self._trace(enlarged)))
+        ):
+            return self._shown_as_samples(enlarged)
         return self._undecided(trace.mixing or trace.failure or _displacing(trace))
 
     def one_by_one(self, enlarged: Sequence[int]) -> Mode:
@@ -96,9 +103,8 @@ class Reader(NamedTuple):
     def _repaired(self, enlarged: Sequence[int]) -> tuple[AxisTrace, Repairs, Step | None]:
         """A finished trace of samples, and the first call that takes them for a sequence all the same."""
         trace, repairs, sequence = self._trace(enlarged), Repairs(), None
-        for step in trace:
-            repairs.consider(step)
-            if not sequence and evidence_of(step, self.attributes) is Evidence.SEQUENCE:
+        for step in repairs.along(trace):
+            if not sequence and evidence_of(step) is Evidence.SEQUENCE:
                 sequence = step
         return trace, repairs, sequence
 
@@ -117,6 +123,12 @@ class Reader(NamedTuple):
 
     def _trace(self, enlarged: Sequence[int]) -> AxisTrace:
         return AxisTrace(self.graph, self.attributes, self.ops, enlarged)
+
+
+def _is_image(spec: TensorSpec) -> bool:
+    if len(spec.shape) != 4 or spec.shape[0] != 1:
+        return False
+    return spec.layout == "NC4HW4" or any(spec.shape[axis] in (1, 3, 4) for axis in (1, 3))
 
 
 def _as_it_stands(trace: AxisTrace) -> Reading:

@@ -1,7 +1,7 @@
 """Making the constants that assume one sample follow the batch, so that it runs as one call."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,16 +32,14 @@ class Repairs:
     def __bool__(self) -> bool:
         return bool(self._arguments)
 
-    def consider(self, step: Step) -> None:
-        """Repair this call if it needs that, and there is a simple way."""
-        repair = _REPAIRS.get(step.callee)
-        if repair is None or (arguments := repair(step)) is None:
-            return
-        self._arguments[step.node] = arguments
-        step.args = _multiply(
-            arguments,
-            lambda x: x * COUNT if isinstance(x, int) else samples.repeat(x.meta["example"], COUNT),
-        )
+    def along(self, trace: Iterable[Step]) -> Iterator[Step]:
+        """The steps of a trace, each repaired if it needs that and there is a simple way."""
+        for step in trace:
+            repair = _REPAIRS.get(step.callee)
+            if repair and (arguments := repair(step)):
+                self._arguments[step.node] = arguments
+                step.args = _multiply(arguments, _in_the_trace)
+            yield step
 
     def apply(self, counted: fx.Node) -> None:
         """Write the repairs into the graph whose input ``counted`` gives the number of samples."""
@@ -66,6 +64,10 @@ class Repairs:
 
 def _multiply(arguments: Arguments, times_count: Callable[[Any], Any]) -> Arguments:
     return fx.node.map_aggregate(arguments, lambda x: times_count(x.item) if isinstance(x, _PerSample) else x)
+
+
+def _in_the_trace(x: Any) -> Any:
+    return x * COUNT if isinstance(x, int) else samples.repeat(x.meta["example"], COUNT)
 
 
 def _has_constant_settings(step: Step) -> bool:

@@ -9,10 +9,11 @@ from torch import Tensor, fx, nn
 from ...graph.activations import is_activation
 from ...graph.traits import Trait
 from ...ops import elementwise, indexing, matrices, movement, normalization, ranking, reduction, selection
+from ...ops.recurrent import Recurrence
 from ...support import sizes
 from .. import probe
 from .evidence import SEQUENCE_LAYERS
-from .steps import COUNT, Step
+from .steps import COUNT, Place, Step, Tensors
 
 # If one of these works along an axis, that axis's size shows it.
 _SHOWN_BY_SIZE = (nn.Linear, torch.movedim, reduction.moments, sizes.contiguous, sizes.own_copy)
@@ -31,6 +32,7 @@ _LAST_AXES: dict[Any, tuple[int, ...]] = {
 }
 _PAIR_ALL_OPERANDS = (indexing.gather_elements, indexing.scatter_elements, selection.reverse_sequence)
 _ONLY_FILL = (movement.fill, movement.expand, torch.tile)
+_MOST_INDICES = 2**18
 _FAR = 2**16
 
 
@@ -41,7 +43,9 @@ def keeps_apart(step: Step) -> bool:
         return callee in _ONLY_FILL or step.reshapes or step.has(Trait.RANDOM)
     if callee in (movement.fill, movement.assign, elementwise.reflow):
         return False
-    if callee in _SHOWN_BY_SIZE or is_activation(callee):
+    if callee is Recurrence:
+        return _recurs_apart(step)
+    if step.reshapes or callee in _SHOWN_BY_SIZE or is_activation(callee):
         return True
     if callee in _AXES_ARGUMENT or callee in _LAST_AXES:
         return _works_across(step)
@@ -55,8 +59,44 @@ def keeps_apart(step: Step) -> bool:
     )
 
 
-def recurs_apart(step: Step) -> bool:
-    """The same for a ``Recurrence``, whose gates hold the rows of all samples for each step in turn."""
+def picks_own_rows(step: Step, place: Place) -> bool:
+    """Whether a call that takes a counter, with its result at ``place``, is like ``x[arange(len(x)), 3]``."""
+    tensors = step.tensors
+    if step.callee is not indexing.gather or not place.run or step.args[0] in tensors.counters:
+        return False
+    source, own = step.place(0), step.place(1)
+    if not (source and own and source.run) or source.axis != step.value(2) % step.value(0).ndim:
+        return False
+    if (indices := _evaluated(step.args[1], tensors)) is None:
+        return False
+    indices = indices.movedim(own.axis, -1)
+    samples = torch.arange(indices.shape[-1], device="cpu") // place.run
+    inside = (indices >= 0) & (indices < step.value(0).shape[source.axis])
+    return bool((inside & (indices // source.run % COUNT == samples)).all())
+
+
+def _evaluated(last: fx.Node, tensors: Tensors) -> Tensor | None:
+    """The elements of a small tensor that is computed from sizes and constants alone."""
+
+    @functools.cache
+    def evaluate(node: fx.Node) -> Any:
+        known = tensors.resolve(node)
+        if node.op == "get_attr":
+            return tensors.attributes[str(node.target)]
+        if isinstance(known, int | float):
+            return known
+        if not callable(node.target) or not isinstance(known, Tensor) or known.numel() > _MOST_INDICES:
+            raise LookupError(node.name)
+        return node.target(*fx.map_arg(node.args, evaluate), **fx.map_arg(node.kwargs, evaluate))
+
+    try:
+        return evaluate(last)
+    except (LookupError, RuntimeError, ValueError):
+        return None
+
+
+def _recurs_apart(step: Step) -> bool:
+    """A ``Recurrence``'s gates hold the rows of all samples for each step in turn."""
     gates, steps, batch, *state = step.args
     tensors, place = step.tensors, step.place(0)
     if place is None or tensors.varies(steps) or not tensors.varies(batch):

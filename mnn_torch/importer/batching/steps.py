@@ -34,9 +34,13 @@ class Place(NamedTuple):
 class Tensors:
     """What the longer axis has changed so far. A node that is not in ``values`` is as it was for one."""
 
-    def __init__(self) -> None:
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.attributes = attributes
+        """The graph's layers and constants."""
         self.values: dict[fx.Node, Any] = {}
         self.places: dict[fx.Node, Place] = {}
+        self.counters: set[fx.Node] = set()
+        """The tensors that depend on the length of the axis and not on what it holds, such as an arange."""
 
     def resolve(self, arguments: Any) -> Any:
         """``arguments`` with each node replaced by its ``meta`` result."""

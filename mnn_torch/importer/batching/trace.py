@@ -8,6 +8,8 @@ from torch import Tensor, fx
 
 from ...format.schema import Op
 from ...graph.nodes import layer_of
+from ...graph.traits import Trait
+from ...ops import indexing
 from ...ops.recurrent import Recurrence
 from ...support import sizes
 from .. import probe
@@ -21,8 +23,8 @@ class AxisTrace:
     def __init__(
         self, graph: fx.Graph, attributes: dict[str, Any], ops: Sequence[Op], enlarged: Sequence[int]
     ) -> None:
-        self.graph, self.attributes, self._ops = graph, attributes, ops
-        self.tensors = Tensors()
+        self.graph, self._ops = graph, ops
+        self.tensors = Tensors(attributes)
         self.inputs = [x for i, x in enumerate(graph.find_nodes(op="placeholder")) if i in enlarged]
         self.mixing: Step | None = None
         """The first call that may combine, drop or reorder positions on the axis."""
@@ -37,7 +39,7 @@ class AxisTrace:
         for node in self.graph.nodes:
             if node.op == "output" or not any(map(self.tensors.varies, node.all_input_nodes)):
                 continue
-            layer = layer_of(node, self.attributes)
+            layer = layer_of(node, self.tensors.attributes)
             step = self._steps[node] = Step(node, self._ops[node.meta["op"]], layer, self.tensors, node.args)
             yield step
             try:
@@ -52,7 +54,7 @@ class AxisTrace:
     @property
     def keeps_apart(self) -> bool:
         """Whether the graph runs, and gives each sample the numbers that it would get alone."""
-        return not (self.failure or self.mixing)
+        return not (self.failure or self.mixing) and self.tensors.counters.isdisjoint(self.outputs)
 
     @property
     def steps(self) -> list[Step]:
@@ -76,27 +78,40 @@ class AxisTrace:
             self.mixing = self.mixing or step
 
     def _locate(self, node: fx.Node, step: Step) -> None:
-        """Find the axis in a result of ``step``."""
-        grown = self.tensors.grown_axes(node)
-        if len(grown) != 1:
-            self.mixing = self.mixing or step
-            return
-        (axis,) = grown
-        one, many = node.meta["example"], self.tensors.values[node]
-        merged = any(self.tensors.places[x].merged for x in step.sources)
-        if many.shape[axis] != COUNT * one.shape[axis]:
-            run = 0
-        elif step.reshapes and step.place(0):
-            run = _run_after_reshape(step, one, many, axis)
-        elif step.callee is Recurrence:
-            run = one.shape[axis] if rules.recurs_apart(step) else 0
+        """Find the axis in a result of ``step``, and note whether the call may have mixed it."""
+        tensors = self.tensors
+        if place := _place_of(node, step):
+            tensors.places[node] = place
+        varying = [x for x in step.node.all_input_nodes if tensors.varies(x)]
+        holding = [x for x in varying if isinstance(tensors.values[x], Tensor) and x not in tensors.counters]
+        if not tensors.counters.isdisjoint(varying):
+            apart = place is not None and rules.picks_own_rows(step, place)
         else:
-            run = _run_after_call(step, one.shape[axis])
-            if not rules.keeps_apart(step):
-                self.mixing = self.mixing or step
-        if not run:
+            apart = place is not None and place.run > 0 and rules.keeps_apart(step)
+        if not apart and not holding and step.layer is None and not step.has(Trait.RANDOM):
+            tensors.counters.add(node)  # It does no harm until it meets the samples.
+        elif not apart:
             self.mixing = self.mixing or step
-        self.tensors.places[node] = Place(axis, run, merged or (step.reshapes and _joins(step, one, axis)))
+
+
+def _place_of(node: fx.Node, step: Step) -> Place | None:
+    grown = step.tensors.grown_axes(node)
+    if len(grown) != 1:
+        return None
+    (axis,) = grown
+    one, many = node.meta["example"], step.tensors.values[node]
+    merged = any(step.tensors.places[x].merged for x in step.sources)
+    if step.reshapes and (before := step.place(0)):
+        merged |= one.shape[axis] > step.args[0].meta["example"].shape[before.axis]
+    if many.shape[axis] != COUNT * one.shape[axis]:
+        return Place(axis, 0, merged)
+    if step.reshapes and step.place(0):
+        return Place(axis, _run_after_reshape(step, one, many, axis), merged)
+    if step.callee is Recurrence or (
+        step.callee is indexing.gather and step.args[1] in step.tensors.counters
+    ):
+        return Place(axis, one.shape[axis], merged)  # The rules check the order of their rows.
+    return Place(axis, _run_after_call(step, one.shape[axis]), merged)
 
 
 def _run_after_reshape(step: Step, one: Tensor, many: Tensor, axis: int) -> int:
@@ -113,8 +128,3 @@ def _run_after_call(step: Step, size: int) -> int:
     found = {(x.meta["example"].shape[places[x].axis], places[x].run) for x in step.sources}
     (before, run), *others = found or [(size, size)]
     return run if before == size and not others else 0
-
-
-def _joins(step: Step, one: Tensor, axis: int) -> bool:
-    before = step.place(0)
-    return before is not None and one.shape[axis] > step.args[0].meta["example"].shape[before.axis]
