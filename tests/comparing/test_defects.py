@@ -11,13 +11,13 @@ from mnn_torch.comparing.defects import DEFECTS, known_defect
 from mnn_torch.comparing.recording import Recording
 from mnn_torch.format import read, schema
 from mnn_torch.format.schema import OpType
-from tests.cases import attention, convolution, padding, reduction, space
+from tests.cases import attention, convolution, padding, ranking, space
 from tests.cases.elementwise import arithmetic
 from tests.cases.movement import slicing
 from tests.cases.quantized import annotated, int8
 from tests.support.graphs import Graph
 
-FAMILIES = annotated, convolution, arithmetic, int8, padding, reduction, slicing, space, attention
+FAMILIES = annotated, convolution, arithmetic, int8, padding, ranking, slicing, space, attention
 ROWS = {str(case): case for family in FAMILIES for case in family.CASES}
 CATALOGUE = Path(__file__).parents[2] / "ops"
 WRONG_IN_MNN = {

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
+from mnn_torch.graph.traits import Trait, has
 from tests.cases import each_case, families
-from tests.ops.test_case_devices import assert_same
-from tests.support.checks import as_tuple
+from tests.support.checks import as_tuple, assert_matches
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +22,12 @@ class Together(nn.Module):
 
     def forward(self, inputs):
         return [as_tuple(model(*given)) for model, given in zip(self.models, inputs, strict=True)]
+
+
+def assert_same(case, actual, expected, tolerance):
+    assert [x.shape for x in actual] == [x.shape for x in expected]
+    if not any(has(kind, Trait.RANDOM) for kind in case.op_types):
+        assert_matches(actual, expected, tolerance)
 
 
 @torch.no_grad()
@@ -46,9 +52,14 @@ def is_exported(case):
     return not case.parity_only and "export" not in case.gaps and "onnx" not in case.gaps
 
 
-@pytest.mark.parametrize("family", families())
+ROWS = {
+    name: [x for x in cases if is_exported(x) and not x.data_dependent] for name, cases in families().items()
+}
+
+
+@pytest.mark.parametrize("family", [name for name in ROWS if ROWS[name]])
 def test_family(family):
-    check([case for case in families()[family] if is_exported(case) and not case.data_dependent])
+    check(ROWS[family])
 
 
 def test_data_dependent_rows():
