@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> None:
         if name not in known:
             close = "".join(f"; did you mean '{item}'?" for item in difflib.get_close_matches(name, known, 1))
             raise MNNError(f"{args.tensors}: the model has no weight named '{printable(name)}'{close}")
-    _fit_head(model, tensors)
+    _fit_heads(model, tensors)
     for name, tensor in tensors.items():
         _make_room(model, name, tensor)
     model.load_state_dict(tensors, strict=False)
@@ -49,17 +49,16 @@ def main(args: argparse.Namespace) -> None:
     print(save(model, args.output, weights=storage))
 
 
-def _fit_head(model: "Model", tensors: dict[str, "Tensor"]) -> None:
-    """If the last layer's weight has another width, resize that layer and what follows it."""
-    from ..editing.heads import last_layer, replace_head
+def _fit_heads(model: "Model", tensors: dict[str, "Tensor"]) -> None:
+    """Where a head's weight has another width, resize that layer and what follows it."""
+    from ..editing.heads import fit_heads
 
-    key = f"{last_layer(model)}.weight"
-    if key in tensors and tensors[key].ndim and len(tensors[key]) != len(model.get_parameter(key)):
-        before = dict(model.named_parameters())
-        replace_head(model, len(tensors[key]))
-        for name, weight in model.named_parameters():
-            if weight is not before[name] and name not in tensors:
-                raise MNNError(f"'{key}' has another width, so '{name}' has to be given too")
+    before = {name: weight.shape for name, weight in model.named_parameters()}
+    fit_heads(model, {key.removesuffix(".weight"): len(x) for key, x in tensors.items() if x.ndim})
+    changed = [name for name, weight in model.named_parameters() if weight.shape != before[name]]
+    if missing := [name for name in changed if name not in tensors]:
+        key = next(name for name in changed if name in tensors)
+        raise MNNError(f"'{key}' has another width, so '{missing[0]}' has to be given too")
 
 
 def _make_room(model: "Model", name: str, tensor: "Tensor") -> None:

@@ -2,11 +2,9 @@
 
 import os
 import tempfile
-import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,38 +12,10 @@ from torch import Tensor
 
 from ..format.builder import NetBuilder
 from ..format.schema import DataType, Input, Net, OpType, QuantizedFloatParam
-from ..graph.origins import Origin
-from ..graph.program import Program
-from ..model.module import Model
-from ..model.weights import gathered
 from ..runtime import MNNProcess, jobs
 from ..saving.atomic import write_model
 
 _UNIT = QuantizedFloatParam(tensor_scale=np.ones(1, np.float32), clamp_min=-128, clamp_max=127)
-
-
-def original_net(model: Model) -> tuple[Net, dict[Origin, str]]:
-    """The model's file, with the float32 weights that only the parameters hold put back.
-
-    Also returns the names of those that are no longer the file's. A removed or resized one is given zeros.
-    """
-    values, changed = {}, {}
-    names = {
-        origin: f"{prefix}.{name}".lstrip(".")
-        for prefix, program in model.named_modules()
-        if isinstance(program, Program)
-        for name, origin in program.origins.items()
-    }
-    for origin, (size, checksum) in model.source.released.items():
-        found: Any = model
-        for part in names.get(origin, "").split("."):
-            found = getattr(found, part, None)
-        fits = isinstance(found, Tensor) and found.numel() == size
-        tensor = gathered(found) if fits else torch.zeros(size, device="cpu")
-        values[origin] = tensor.to("cpu", torch.float32).reshape(-1).contiguous().numpy()
-        if not fits or (tensor.itemsize >= 4 and zlib.crc32(values[origin].data) != checksum):
-            changed[origin] = names.get(origin, origin.graph)
-    return model.source.restored(values), changed
 
 
 def run_in_mnn(

@@ -21,11 +21,12 @@ from ..model.module import Model
 from ..model.provenance import Options
 from ..runtime import MNNProcess, MNNRuntimeError
 from ..saving.edits import check_edits
+from ..saving.original import original_net
 from ..saving.records import updated_net
 from .defects import known_defect
 from .distance import Distance, distance
 from .recording import Recording, Step
-from .reference import original_net, run_in_mnn
+from .reference import run_in_mnn
 
 
 class Measures(NamedTuple):

@@ -1,5 +1,6 @@
 """Importing a whole file: choosing its outputs, probing it and finishing the graph."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -108,7 +109,7 @@ def _finish(
     for x, node in zip(values, results, strict=True):
         function = sizes.own_copy if node in views else sizes.contiguous
         nodes.append(b.emit("call_function", function, (node,), {}, probe.meta_like, x.meta))
-    parts = b.finish(tuple(nodes), *PASSES, follow_widths)
+    parts = b.finish(tuple(nodes), *PASSES, functools.partial(follow_widths, walk.ops))
     reader = Reader(parts.graph, parts.attributes, walk.ops, walk.tensors, all(x.exact for x in values))
     plan = plan_batches(reader, specs, shapes, batching)
     others = _shapes_at_other_sizes(parts, specs, shapes) or [x.meta.shape for x in values]

@@ -1,6 +1,7 @@
 """What is in a model: its inputs, outputs and layers."""
 
 import contextlib
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ from ..importer.walk import unsupported_ops
 from ..model.loading import import_file
 from ..model.module import Model
 from ..model.provenance import Options
+from ..saving.edits import check_edits
+from ..saving.records import updated_net
 from ..support.tables import TextTable
 
 
@@ -117,7 +120,7 @@ class Summary:
 def summary(model: Model | Source) -> Summary:
     """Describe an imported model, or a file, which need only be readable: it may have unsupported ops.
 
-    Shapes and FLOPs are the file's, at the sizes of ``model.example_inputs()``.
+    Shapes and FLOPs are those of its present layers, at the sizes of ``model.example_inputs()``.
     """
     if not isinstance(model, Model):
         file = open_model(model)
@@ -127,8 +130,9 @@ def summary(model: Model | Source) -> Summary:
         except MNNError as error:
             with borrowing():
                 return _of_file(file, str(error).removeprefix(f"{file.name}: "))
-    identifiers = {layer.position: layer.identifier for layer in model.layers}
-    owners = {name.split(".")[0]: identifiers.get(origin.op, "") for name, origin in model.origins.items()}
+    now = _with_present_widths(model)
+    identifiers = {layer.position: layer.identifier for layer in now.layers}
+    owners = {name.split(".")[0]: identifiers.get(origin.op, "") for name, origin in now.origins.items()}
     owners |= {identifier: identifier for identifier in identifiers.values()}
     counts, fixed, shared = Counter[str](), Counter[str](), {}
     first: dict[nn.Parameter, str] = {}
@@ -141,16 +145,28 @@ def summary(model: Model | Source) -> Summary:
         elif first[parameter] != owner:
             shared[owner] = first[parameter]
     # A weight that is rebuilt from integers counts for the last op of that arithmetic.
-    rebuilt = {origin.op for origin in model.origins.values() if not origin.field and not origin.graph}
+    rebuilt = {origin.op for origin in now.origins.values() if not origin.field and not origin.graph}
     layers = tuple(
         layer._replace(storage="integers")
         if layer.position in rebuilt and not has(layer.type, Trait.STORED)
         else layer
-        for layer in model.layers
+        for layer in now.layers
     )
     per_layer = tuple(counts[layer.identifier] for layer in layers)
-    interface = model.source.name, model.input_specs, model.output_specs
+    interface = model.source.name, now.input_specs, now.output_specs
     return Summary(*interface, layers, per_layer, counts.total(), {}, None, dict(+fixed), shared)
+
+
+def _with_present_widths(model: Model) -> Model:
+    """A model to read the shapes from. Layers that were assigned may have other widths than the file's."""
+    try:
+        if resized := check_edits(model):
+            with borrowing(), warnings.catch_warnings(action="ignore"):
+                net = updated_net(model, resized, "original")
+                return import_file(ModelFile(net, model.source.name, 0, False), model.source.options)
+    except MNNError:  # No file can hold the edit.
+        pass
+    return model
 
 
 def _of_file(file: ModelFile, problem: str) -> Summary:

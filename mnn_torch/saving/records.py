@@ -50,7 +50,7 @@ def updated_net(model: Model, resized: set[str], storages: Storages) -> Net:
             else:
                 is_resized = (name.rpartition(".")[0] or name) in resized
                 op = graphs[graph].ops[position]
-                changes = {position: _updated_op(model, op, weights, described[graph], storage, is_resized)}
+                changes = {position: updated_op(model, op, weights, described[graph], storage, is_resized)}
         except MNNError as error:
             raise MNNError(f"layer '{name.removesuffix('.weight')}': {error}") from error
         for changed, op in changes.items():
@@ -90,7 +90,7 @@ def _tensors(weights: Sequence[Weight]) -> dict[str, Tensor]:
     return tensors
 
 
-def _updated_op(
+def updated_op(
     model: Model,
     op: Op,
     weights: list[Weight],
@@ -98,6 +98,7 @@ def _updated_op(
     storage: Storage,
     resized: bool,
 ) -> Op:
+    """``op`` with these weights of one layer. ``described`` is its graph's table of tensors."""
     layer, tensors = weights[0].owner, _tensors(weights)
     own = [described[tensor] for tensor in (*op.input_indexes, *op.output_indexes) if tensor in described]
     if is_int8_layer(op, layer, own):
