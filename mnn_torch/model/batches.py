@@ -130,6 +130,8 @@ def _run_undecided(
     if not _has_values(inputs):
         if mode == "paired":
             return graph(*inputs)
+        if torch.compiler.is_dynamo_compiling() and not (tracing.exporting() or tracing.keeps_loops()):
+            return torch.compiler.disable(_run_undecided)(graph, plan, inputs, enlarged, mode)
         raise _ambiguous(plan, inputs, enlarged, "and a trace cannot compare the two results")
     whole = _unless_misfit(graph, *inputs)
     if whole is None:

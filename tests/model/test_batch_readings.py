@@ -122,6 +122,7 @@ def test_readings_that_agree_run_though_the_graph_combines_samples(tmp_path):
     network, path = converted(lambda m, x: (m.linear(x) - x.max()).softmax(1), tmp_path)
     model, x = mnn_torch.load(path), torch.randn(3, 6)
     assert_matches(model(x), singles(network, x), 1e-4)
+    assert_matches(torch.compile(model, backend="eager")(x), singles(network, x), 1e-4)
     with pytest.raises(mnn_torch.InputError, match="a trace cannot compare"):
         model.to("meta")(x.to("meta"))
 

@@ -1,13 +1,13 @@
 """One call of a graph, as it looks when the first axis of some inputs has grown from 1 to ``COUNT``."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ...format.schema import Op
-from ...graph.traits import Trait, has
+from ...graph.nodes import layer_of
+from ...graph.traits import TRAITS, Trait
 from ...ops import movement, normalization
 
 COUNT = 7
@@ -44,7 +44,12 @@ class Tensors:
 
     def resolve(self, arguments: Any) -> Any:
         """``arguments`` with each node replaced by its ``meta`` result."""
-        return fx.map_arg(arguments, lambda x: self.values[x] if x in self.values else x.meta["example"])
+        return (
+            self._result(arguments) if isinstance(arguments, fx.Node) else fx.map_arg(arguments, self._result)
+        )
+
+    def _result(self, node: fx.Node) -> Any:
+        return self.values[node] if node in self.values else node.meta["example"]
 
     def varies(self, argument: Any) -> bool:
         return isinstance(argument, fx.Node) and argument in self.values
@@ -70,36 +75,24 @@ class Tensors:
         return isinstance(many, int) and many - argument.meta["example"] == COUNT - 1
 
 
-@dataclass
 class Step:
-    """A call that the longer axis reaches."""
+    """A call that the longer axis reaches, which is part of the file's op ``op``."""
 
-    node: fx.Node
-    op: Op
-    """The op of the file that it is part of."""
-    layer: Any
-    """The module that it calls, or None."""
-    tensors: Tensors
-    args: tuple[Any, ...]
-    """What it will be probed with. A repair replaces them."""
-
-    @property
-    def callee(self) -> Any:
+    def __init__(self, node: fx.Node, op: Op, tensors: Tensors) -> None:
+        self.node, self.op, self.tensors = node, op, tensors
+        self.layer = layer_of(node, tensors.attributes)
+        self.callee: Any = node.target if self.layer is None else type(self.layer)
         """The function, or the class of the layer."""
-        return self.node.target if self.layer is None else type(self.layer)
-
-    @property
-    def reshapes(self) -> bool:
+        self.args: tuple[Any, ...] = node.args
+        """What it will be probed with. A repair replaces them."""
+        self.reshapes = self.callee in _RESHAPES
         """Whether it keeps every element in its place in flat order."""
-        return self.callee in _RESHAPES
-
-    @property
-    def sources(self) -> list[fx.Node]:
+        self.sources = [x for x in node.all_input_nodes if x in tensors.places]
         """The operands that hold the axis."""
-        return [x for x in self.node.all_input_nodes if x in self.tensors.places]
+        self._traits = TRAITS.get(op.type.name, Trait.NONE)
 
     def has(self, trait: Trait) -> bool:
-        return has(self.op.type, trait)
+        return trait in self._traits
 
     def place(self, position: int) -> Place | None:
         """Where an argument has the axis."""

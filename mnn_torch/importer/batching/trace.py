@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, fx
 
 from ...format.schema import Op
-from ...graph.nodes import layer_of
 from ...graph.traits import Trait
 from ...ops import indexing
 from ...ops.recurrent import Recurrence
@@ -37,15 +36,13 @@ class AxisTrace:
 
     def __iter__(self) -> Iterator[Step]:
         for node in self.graph.nodes:
-            if node.op == "output" or not any(map(self.tensors.varies, node.all_input_nodes)):
+            if node.op == "output" or self.tensors.values.keys().isdisjoint(node.all_input_nodes):
                 continue
-            layer = layer_of(node, self.tensors.attributes)
-            step = self._steps[node] = Step(node, self._ops[node.meta["op"]], layer, self.tensors, node.args)
+            step = self._steps[node] = Step(node, self._ops[node.meta["op"]], self.tensors)
             yield step
+            args, kwargs = self.tensors.resolve((step.args, node.kwargs))
             try:
-                result = node.meta["probe"](
-                    *self.tensors.resolve(step.args), **self.tensors.resolve(node.kwargs)
-                )
+                result = node.meta["probe"](*args, **kwargs)
             except Exception:
                 self.failure = step
                 return
@@ -82,7 +79,7 @@ class AxisTrace:
         tensors = self.tensors
         if place := _place_of(node, step):
             tensors.places[node] = place
-        varying = [x for x in step.node.all_input_nodes if tensors.varies(x)]
+        varying = [x for x in step.node.all_input_nodes if x in tensors.values]
         holding = [x for x in varying if isinstance(tensors.values[x], Tensor) and x not in tensors.counters]
         if not tensors.counters.isdisjoint(varying):
             apart = place is not None and rules.picks_own_rows(step, place)
