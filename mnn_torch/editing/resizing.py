@@ -49,7 +49,7 @@ def resize(model: Model, graph: SourceGraph, following: Following) -> None:
         fresh = _imported(model, marked)
     _check_shapes(fresh, graph, following)
     if not model._casts:  # Otherwise only the records hold the exact weights.
-        fresh.source.release(weight.origin for weight in weights_of(fresh))
+        fresh.source.omit(weight.origin for weight in weights_of(fresh))
     adopt(model, fresh, parts)
 
 

@@ -76,7 +76,7 @@ def load(
     model = import_file(*piece_of(open_model(source), _names(inputs), options))
     programs = [module for module in model.modules() if isinstance(module, Program)]
     narrowed = dtype is not None and dtype.itemsize < 4  # Then only the file holds the exact weights.
-    model.source.release([] if narrowed else [x for program in programs for x in program.origins.values()])
+    model.source.omit([] if narrowed else [x for program in programs for x in program.origins.values()])
     with torch.inference_mode(False):
         return model.to(device=device, dtype=dtype)
 

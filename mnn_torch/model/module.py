@@ -130,7 +130,7 @@ class Model(Program):
         dtype = fn(self._anchor.new_empty(0)).dtype
         if dtype.itemsize < 4 and dtype not in self._casts:
             # From here on only the records can hold the file's own numbers.
-            self.source.take_back(exact_weights(self, self.source.released))
+            self.source.take_back(exact_weights(self, self.source.omitted))
             self._casts += (dtype,)
         return super()._apply(fn, recurse)
 

@@ -43,10 +43,10 @@ class Provenance:
     ) -> None:
         self.name, self.net, self.external, self.options = name, net, external, options
         self.path, self.size = path and str(path), size or None
-        self.released: dict[Origin, tuple[int, int]] = {}
+        self.omitted: dict[Origin, tuple[int, int]] = {}
         """The length and the checksum of each array that was left out."""
 
-    def release(self, origins: Iterable[Origin]) -> None:
+    def omit(self, origins: Iterable[Origin]) -> None:
         """Drop the float32 weights at ``origins``, and let go of the buffer that the file was read from."""
         graphs = uses_by_graph(self.net)
         chains = chains_by_origin(graphs.values()).items()
@@ -62,20 +62,20 @@ class Provenance:
                 continue
             # Only the file could tell its own infinities from those that training made.
             if origin.field or (len(array) > 1 and np.isfinite([array.min(), array.max()]).all()):
-                self.released[origin] = _fingerprint(array)
+                self.omitted[origin] = _fingerprint(array)
                 setattr(holder, field, np.empty(0, np.float32))
         _own_arrays(self.net)
 
     def take_back(self, arrays: Iterable[tuple[Origin, np.ndarray]]) -> None:
-        """Undo :meth:`release` for each of these flat arrays that is still the file's."""
+        """Undo :meth:`omit` for each of these flat arrays that is still the file's."""
         ops = ops_by_graph(self.net)
         for origin, array in arrays:
-            if self.released.get(origin) == _fingerprint(array):
+            if self.omitted.get(origin) == _fingerprint(array):
                 setattr(*_float32_field(ops[origin.graph][origin.op], origin.field), array.copy())
-                del self.released[origin]
+                del self.omitted[origin]
 
     def restored(self, arrays: Mapping[Origin, np.ndarray]) -> Net:
-        """A copy of the records, with these flat arrays in the place of released ones."""
+        """A copy of the records, with these flat arrays in the place of omitted ones."""
         subgraphs = [replace(graph, nodes=list(map(copy.copy, graph.nodes))) for graph in self.net.subgraphs]
         net = replace(self.net, oplists=list(map(copy.copy, self.net.oplists)), subgraphs=subgraphs)
         by_graph = ops_by_graph(net)
@@ -95,6 +95,8 @@ class Provenance:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, net=read(state["net"]))
+        if "released" in state:  # Its name in 0.1.0.
+            self.omitted = vars(self).pop("released")
         if isinstance(self.options.batching, bool):  # Pickles of 0.1.0 say only whether to plan batches.
             self.options = self.options._replace(batching="auto" if self.options.batching else "graph")
 

@@ -64,13 +64,13 @@ def _convolution(
 
 
 def _blob(old: Blob, tensor: Tensor, storage: Storage, casts: Sequence[torch.dtype]) -> Blob:
-    released = old.data_type == DataType.DT_FLOAT and not len(old.float32s)
-    before = np.empty(0) if released else blob_array(old)
+    omitted = old.data_type == DataType.DT_FLOAT and not len(old.float32s)
+    before = np.empty(0) if omitted else blob_array(old)
     changed = changed_values(before, tensor, casts)
     values = (before if changed is None else changed).reshape(old.dims)
     if storage == "fp16" and values.size > 1 and fits_fp16(values):
         return make_blob(values.astype(np.float16), old.data_format)
-    if released:
+    if omitted:
         return replace(old, float32s=make_blob(values, old.data_format).float32s)
     if storage == "float32":
         return make_blob(values, old.data_format)

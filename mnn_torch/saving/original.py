@@ -25,7 +25,7 @@ def original_net(model: Model) -> tuple[Net, dict[Origin, str]]:
         if isinstance(program, Program)
         for name, origin in program.origins.items()
     }
-    for origin, (size, checksum) in model.source.released.items():
+    for origin, (size, checksum) in model.source.omitted.items():
         found: Any = model
         for part in names.get(origin, "").split("."):
             found = getattr(found, part, None)
