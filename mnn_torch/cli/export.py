@@ -2,7 +2,7 @@
 
 import argparse
 
-from .options import add_input_options, check_not_overwritten
+from .options import add_batching_option, add_input_options, check_not_overwritten
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--opset", type=int, help="the ONNX operator set (default: torch's choice)")
     text = "the largest error, as a share of the largest value (default: 0.001, or 0.1 for int8 activations)"
     parser.add_argument("--tolerance", type=float, help=text)
+    add_batching_option(parser)
     add_input_options(parser)
 
 
@@ -29,7 +30,7 @@ def main(args: argparse.Namespace) -> None:
     from .input_files import read_inputs
 
     check_not_overwritten(args.output, *args.inputs, models=[args.model])
-    model = load(args.model, outputs=args.tensor)
+    model = load(args.model, outputs=args.tensor, batching=args.batching)
     given = read_inputs(model.input_specs, args.inputs, args) if args.inputs else None
     inputs = [given[spec.name] for spec in model.input_specs] if given else None
     options = {name: getattr(args, name) for name in ("free_batch", "free_sizes", "opset", "tolerance")}

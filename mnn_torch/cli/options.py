@@ -23,6 +23,13 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help=text)
 
 
+def add_batching_option(parser: argparse.ArgumentParser) -> None:
+    text = (
+        "whether a longer first axis counts samples, or goes into the graph (default: what the graph shows)"
+    )
+    parser.add_argument("--batching", choices=("auto", "samples", "graph"), default="auto", help=text)
+
+
 def check_not_overwritten(output: str | Path, *inputs: str | Path, models: Sequence[str] = ()) -> None:
     """Refuse an output that is, under any name, one of ``inputs`` or ``models`` or a model's side file."""
     if not os.path.exists(output):

@@ -4,7 +4,7 @@ import argparse
 import zipfile
 
 from ..format.errors import MNNError, printable
-from .options import add_input_options, check_not_overwritten
+from .options import add_batching_option, add_input_options, check_not_overwritten
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tensor", action="append", metavar="NAME", help="return this tensor instead; repeatable"
     )
     parser.add_argument("--device", default="cpu", help="cpu, cuda, mps and so on (default: cpu)")
+    add_batching_option(parser)
     add_input_options(parser)
 
 
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace) -> None:
         torch.accelerator.current_accelerator(True), "type", None
     ):
         raise MNNError(f"this build of torch, on this machine, has no {device.type} device")
-    model = load(args.model, outputs=args.tensor, device=device)
+    model = load(args.model, outputs=args.tensor, batching=args.batching, device=device)
     inputs = read_inputs(model.input_specs, args.inputs, args)
     with torch.inference_mode():
         outputs = model.run({name: x.to(device) for name, x in inputs.items()})

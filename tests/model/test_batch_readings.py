@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mnn_torch
+from mnn_torch import cli
 from mnn_torch.format.schema import OpType, WhileParam
 from tests.cases.control import conditional
 from tests.model.test_batches import singles
@@ -159,3 +160,13 @@ def test_a_language_model_reads_its_tokens_as_a_sequence(name):
     inputs = torch.randn(count, 1, 128), mask, torch.arange(count)[None], last
     with torch.no_grad():
         assert_matches(mnn_torch.load(path)(*inputs), mnn_torch.load(path, batching="graph")(*inputs), 0)
+
+
+def test_the_command_line_takes_a_reading(tmp_path, capsys):
+    network, path = converted(lambda m, x: m.linear(x).softmax(0), tmp_path)
+    np.save(tmp_path / "x.npy", x := torch.randn(3, 6))
+    command = ["run", str(path), str(tmp_path / "x.npy"), "-o", str(tmp_path / "y.npz")]
+    assert cli.main(command) != 0
+    assert "Softmax layer" in capsys.readouterr().err
+    assert cli.main([*command, "--batching", "graph"]) == 0
+    assert_matches(dict(np.load(tmp_path / "y.npz")), network(x), 1e-5)
