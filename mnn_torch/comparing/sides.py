@@ -19,7 +19,7 @@ from ..importer.specs import input_specs
 from ..model.loading import import_file
 from ..model.module import Model
 from ..model.provenance import Options
-from ..runtime import MNNProcess, MNNRuntimeError
+from ..runtime import MNNProcess, MNNRuntimeError, MNNTimeoutError
 from ..saving.edits import check_edits
 from ..saving.original import original_net
 from ..saving.records import updated_net
@@ -113,7 +113,7 @@ class Sides:
         try:
             plain = ask(list(dict.fromkeys(self.outputs.values())))
         except MNNRuntimeError as error:
-            step = None if "did not finish" in str(error) else self._culprit(ask)
+            step = None if isinstance(error, MNNTimeoutError) else self._culprit(ask)
             where = f"at {step.op.type.name} layer '{printable(step.name)}', " if step else ""
             why = f". Cause: {defect}" if step and (defect := known_defect(step)) else ""
             raise MNNRuntimeError(f"{self.name}: {where}{error}{why}") from None

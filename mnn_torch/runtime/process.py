@@ -18,6 +18,10 @@ class MNNRuntimeError(MNNError):
     """The MNN runtime refused a model, crashed on it or did not finish."""
 
 
+class MNNTimeoutError(MNNRuntimeError):
+    """The MNN runtime did not finish in time."""
+
+
 class MNNProcess:
     """Calls module-level functions in a child interpreter, which starts on demand and after a crash."""
 
@@ -35,6 +39,7 @@ class MNNProcess:
         self._console.truncate()
         watchdog = threading.Timer(self.timeout, child.kill)
         watchdog.start()
+        late = False
         try:
             child.stdin.write(request)
             child.stdin.flush()
@@ -53,7 +58,8 @@ class MNNProcess:
         self._console.seek(0)
         said = " | ".join(self._console.read().decode(errors="replace").strip().splitlines()[-3:])
         self.close()  # MNN's global state is not to be trusted after a failure.
-        raise MNNRuntimeError(f"MNN {failure}" + (f"; it printed: {printable(said)}" if said else ""))
+        kind = MNNTimeoutError if late else MNNRuntimeError
+        raise kind(f"MNN {failure}" + (f"; it printed: {printable(said)}" if said else ""))
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._console = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
