@@ -59,31 +59,42 @@ def starting_at(net: Net, inputs: Sequence[TensorSpec], outputs: Sequence[str]) 
     """The part of ``net`` that computes ``outputs`` from ``inputs``, which are then its only ones."""
     tensors = tensors_named(net, [spec.name for spec in inputs])
     last = {tensor: i for i, op in enumerate(net.oplists) for tensor in op.output_indexes}
-    b, fresh = NetBuilder(net), NetBuilder()
-    for tensor, spec in zip(tensors, inputs, strict=True):
-        # The op that wrote it may have other results, and one before it may have used its place.
-        before = b.tensor(f"{spec.name}__before")
-        for i, op in enumerate(b.ops[: last[tensor] + 1]):
-            if tensor in op.output_indexes or tensor in op.input_indexes:
-                reads, writes = (
-                    tuple(before if x == tensor else x for x in ids)
-                    for ids in (op.input_indexes, op.output_indexes)
-                )
-                b.ops[i] = replace(
-                    op, name=layer_name(op, net.tensor_name), input_indexes=reads, output_indexes=writes
-                )
-        fresh.input(
-            f"{spec.name}__input", spec.shape, DataFormat[spec.layout], str(spec.dtype).removeprefix("torch.")
+    b, count = NetBuilder(net), len(inputs)
+    # The op that wrote one may have other results, and one before it may have used its place.
+    earlier = {tensor: b.tensor(f"{net.tensor_name[tensor]}__before") for tensor in tensors}
+
+    def moved(position: int, op: Op) -> Op:
+        reads, writes = (
+            tuple(earlier[x] if x in earlier and position <= last[x] else x for x in ids)
+            for ids in (op.input_indexes, op.output_indexes)
         )
-        fresh.ops[-1].output_indexes = (tensor,)
-    b.ops = [*fresh.ops, *b.ops]
-    whole = b.net()
-    kept = sorted(_needed(whole, outputs).union(range(len(inputs))))
-    if any(i >= len(inputs) and whole.oplists[i].type == OpType.Input for i in kept):
-        raise MNNError(_also_needed(whole, kept, len(inputs), max(last[x] for x in tensors) + len(inputs)))
-    inner = [op for op in fresh.ops if net.oplists[last[op.output_indexes[0]]].type != OpType.Input]
+        return replace(op, name=layer_name(op, net.tensor_name), input_indexes=reads, output_indexes=writes)
+
+    b.ops = [*map(_input, inputs, tensors), *(moved(i, op) for i, op in enumerate(net.oplists))]
+    cut = [item for item in net.extra_tensor_describe if item.index in earlier]
+    described = [replace(x, index=earlier.get(x.index, x.index)) for x in net.extra_tensor_describe]
+    whole = b.net(extra_tensor_describe=[*described, *(replace(item, regions=[]) for item in cut)])
+    kept = sorted(_needed(whole, outputs).union(range(count)))
+    if any(whole.oplists[i].type == OpType.Input for i in kept[count:]):
+        raise MNNError(_also_needed(whole, kept, count, max(last[x] for x in tensors) + count))
     piece = replace(_with_only(whole, kept), output_name=list(outputs))
+    # An input goes by the name of its tensor, unless that would take a layer's identifier.
+    named = [replace(op, name=spec.name) for op, spec in zip(piece.oplists, inputs, strict=False)]
+    ops = [*named, *piece.oplists[count:]]
+    if identifiers(ops, b.tensors)[count:] == identifiers(piece.oplists, b.tensors)[count:]:
+        piece = replace(piece, oplists=ops)
+    inner = [
+        op for op in piece.oplists[:count] if net.oplists[last[op.output_indexes[0]]].type != OpType.Input
+    ]
     return with_marks(piece, [(place("", op), "inner") for op in inner])
+
+
+def _input(spec: TensorSpec, tensor: int) -> Op:
+    b = NetBuilder()
+    b.input(
+        f"{spec.name}__input", spec.shape, DataFormat[spec.layout], str(spec.dtype).removeprefix("torch.")
+    )
+    return replace(b.ops[0], output_indexes=(tensor,))
 
 
 def _needed(net: Net, outputs: Sequence[str]) -> set[int]:

@@ -54,14 +54,16 @@ def test_a_part_with_a_new_head_replaces_its_source(tmp_path):
     assert_mnn_agrees(part, path)
 
 
-@pytest.mark.parametrize("flags", [(), ("--weightQuantBits", "4"), ("--saveExternalData",)], ids=str)
+@pytest.mark.parametrize(
+    "flags", [(), ("--weightQuantBits", "4"), ("--saveExternalData",), ("--saveStaticModel",)], ids=str
+)
 def test_two_pieces_chain_in_mnn_wherever_the_cut_is(flags, classifier, tmp_path):
     source = classifier(*flags)
     expected, done = oracle.run(source, {"x": X}), 0
-    for layer in mnn_torch.load(source).layers[: -1 : 4 if flags else 1]:
+    for layer in mnn_torch.load(source).layers[: -1 : 1 if flags in ((), ("--saveStaticModel",)) else 4]:
         try:
             actual = None if layer.folded else chained(source, layer.outputs[0].name, {"x": X}, tmp_path)
-        except mnn_torch.MNNError as error:  # The shape of an earlier tensor is read past the cut.
+        except mnn_torch.MNNError as error:  # An earlier tensor, or its shape, is read past the cut.
             assert "the outputs also need" in str(error)
             continue
         if actual:

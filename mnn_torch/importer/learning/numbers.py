@@ -20,7 +20,7 @@ def digits(value: float, half: bool = False) -> int:
 
 
 def is_formula(value: float, half: bool = False) -> bool:
-    """Whether a short formula gives ``value``. Of random float32 numbers, about one in a hundred passes.
+    """Whether a short formula gives ``value``. Of random float32 numbers, under one in a hundred passes.
 
     >>> [is_formula(np.float32(x)) for x in (0.5, 1 / 255, 768**-0.5, 0.16667, 1 / 0.229, 0.8317, 0.7310586)]
     [True, True, True, True, True, False, False]
