@@ -4,12 +4,19 @@ import contextlib
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from . import internals
+from .tracing import is_eager
 
 
 def backend(x: Tensor) -> str:
     """Whose kernels run on ``x``. Call it as ``devices.backend``: the tests replace it to emulate them."""
     return x.device.type
+
+
+def has_float64(x: Tensor) -> bool:
+    return backend(x) in ("cpu", "cuda")
 
 
 def divide(x: Tensor, number: Any) -> Tensor:
@@ -28,3 +35,10 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else contextlib.nullcontext()
+
+
+def is_eager_on_cpu(x: Tensor) -> bool:
+    """Whether ``x`` is a tensor or a parameter whose memory may be read directly, with nothing watching."""
+    if torch.compiler.is_compiling() or not x.is_cpu:
+        return False
+    return is_eager(x.data if type(x) is nn.Parameter else x) and not internals.is_batched_gradient(x)

@@ -72,19 +72,21 @@ def untracked_views() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
-def outside_transforms() -> AbstractContextManager[Any]:
-    """A block whose tensors belong to no ``torch.func`` transform."""
-    return torch._C._DisableFuncTorch()
+def is_batched_gradient(x: Tensor) -> bool:
+    """Whether ``x`` is one of the gradients of ``is_grads_batched``, which uses an older ``vmap``."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)
+
+
+@contextlib.contextmanager
+def outside_tracers() -> Iterator[None]:
+    """A block whose tensors are real, and belong to no trace and no ``torch.func`` transform."""
+    with torch._C._DisableFuncTorch(), torch.utils._python_dispatch._disable_current_modes():
+        yield
 
 
 def assume(condition: Any) -> None:
     """Tell a tracer that ``condition`` holds for a number that comes from data. It is checked at run time."""
     torch._check(condition)
-
-
-def index_unchecked(x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    """``x[indices]``, for which Inductor writes no check of the bounds."""
-    return torch.ops.aten._unsafe_index(x, indices)
 
 
 def constant_result(function: F) -> F:

@@ -32,23 +32,28 @@ def test_in_dispatch_mode():
     assert (internals.in_dispatch_mode(), seen_inside(make_fx, internals.in_dispatch_mode)) == (False, [True])
 
 
-def test_outside_transforms():
+def test_is_batched_gradient():
+    y, answers = (x := X.clone().requires_grad_()) * 2, []
+    y.register_hook(lambda gradient: answers.append(internals.is_batched_gradient(gradient)))
+    torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)
+    assert (internals.is_batched_gradient(X), answers) == (False, [True])
+
+
+def test_outside_tracers():
     def make():
-        with internals.outside_transforms():
+        with internals.outside_tracers():
             return torch.ones(2) * 2
 
     (kept,) = seen_inside(lambda f: torch.func.grad(lambda x: f(x).sum()), make)
     assert torch.func.debug_unwrap(kept) is kept
+    (real,) = seen_inside(lambda f: make_fx(f, tracing_mode="fake"), make)
+    assert real.tolist() == [2, 2]
 
 
 def test_assume():
     internals.assume(True)
     with pytest.raises(RuntimeError):
         internals.assume(False)
-
-
-def test_index_unchecked():
-    assert internals.index_unchecked(X[None], [None, torch.tensor([2, 0])]).tolist() == [[2, 0]]
 
 
 def test_trees():

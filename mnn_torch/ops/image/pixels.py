@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...support.devices import has_float64
 from ...support.gradients import is_tracked, straight_through
 from ...support.tracing import fusing
 from .errorless import two_product, two_sum
 from .points import SamplePoints
-from .rounding import in_double, round_half_up, without_nan, writes_onnx
+from .rounding import round_half_up, without_nan, writes_onnx
 
 
 def sample(
@@ -28,10 +29,14 @@ def sample(
                 torch.zeros_like(out), _bilinear(x.detach(), u, v, dtype, smooth=True)
             )
     if not smooth and (bilinear or x.is_floating_point()):
-        out = round_half_up(out)
-        if x.is_floating_point():
-            out = out.clamp(0, 255)
+        out = whole_levels(out, x)
     return out if grid.inside is None else torch.where(grid.inside.unsqueeze(1), out, fill)
+
+
+def whole_levels(levels: Tensor, source: Tensor) -> Tensor:
+    """Rounded as MNN's bytes are. Only float pixels can lie outside their range."""
+    levels = round_half_up(levels)
+    return levels.clamp(0, 255) if source.is_floating_point() else levels
 
 
 def _index(position: Tensor, length: int) -> Tensor:
@@ -53,20 +58,17 @@ def blend(pixels: Sequence[Tensor], a: Tensor, b: Tensor, smooth: bool) -> Tenso
     if smooth:
         return top + b * (1 - a) * low_left + a * b * low_right
     # One double literal in MNN's formula makes its last two sums float64, which settles near-ties.
-    if (writes_onnx() or (fusing() and top.is_cpu)) and top.dtype == torch.float32:
-        return _sum_without_float64(top, a, b, low_left, a * b * low_right)
-    total = (
-        in_double(top)
-        + in_double(b) * (1 - in_double(a)) * in_double(low_left)
-        + in_double(a * b * low_right)
-    )
-    return total.to(top.dtype)
+    last = a * b * low_right
+    if top.dtype == torch.float32 and (fusing() or writes_onnx() or not has_float64(top)):
+        total = _sum_without_float64(*[x.detach() for x in (top, a, b, low_left, last)])
+        return straight_through(total, top + b * (1 - a) * low_left + last) if is_tracked(top) else total
+    return (top.double() + b.double() * (1 - a.double()) * low_left.double() + last.double()).to(top.dtype)
 
 
 def _sum_without_float64(top: Tensor, a: Tensor, b: Tensor, pixel: Tensor, last: Tensor) -> Tensor:
     """``top + b * (1 - a) * pixel + last``, rounded once.
 
-    MNN runs an ONNX graph's float64 as float32, and Inductor converts to float64 one value at a time.
+    MPS has no float64, MNN runs an ONNX graph's as float32, and compilers make slow vector code of it.
     """
     rest = 1 - a
     weight, weight_lost = two_product(b, rest)

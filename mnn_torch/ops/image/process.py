@@ -1,17 +1,20 @@
 """ImageProcess: warp, colour conversion and normalisation as ``MNN::CV::ImageProcess`` computes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from ...support.substitutes import substituted
+from ...support.tracing import is_eager
 from ..layout import Layout, from_nchw, to_nchw
-from . import colour, upright
+from . import colour, eager
 from .colour import DestFormat, SourceFormat
+from .inputs import as_batch, check_matrix_count, split_frame
 from .pixels import sample
-from .points import sample_points
 from .settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
+from .tables import sample_points
 from .transforms import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
 
 Images = Tensor | Sequence[Tensor]
@@ -119,6 +122,14 @@ class ImageProcess(nn.Module):
     def dtype(self) -> torch.dtype:
         return self._output.dtype
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_precision(x: Tensor) -> Tensor:
+            # Half precision cannot address the pixels of a large image.
+            cast = fn(x)
+            return cast if x is self._output or cast.itemsize >= min(x.itemsize, 4) else x.to(cast.device)
+
+        return super()._apply(keeping_precision, recurse)
+
     def forward(self, x: Images, matrix: Matrix | None = None) -> Tensor:
         if matrix is None:
             return _process(x, self.matrix, self.settings, self.dtype)
@@ -140,54 +151,30 @@ class ImageProcess(nn.Module):
 
 def _process(x: Images, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
     if isinstance(x, Tensor):
-        batch = _as_batch(x, s)
-        _check_matrix_count(matrix, batch.shape[0])
+        batch = as_batch(x, s)
+        check_matrix_count(matrix, batch.shape[0])
         out = _process_batch(batch, matrix, s, dtype)
         return out if batch.ndim == x.ndim else out[0]
     if not isinstance(x, list | tuple) or not all(isinstance(image, Tensor) for image in x):
         raise TypeError(f"ImageProcess needs a tensor or a list of tensors, got {type(x).__name__}")
     if not x:
         raise ValueError("ImageProcess needs at least one image, got an empty list")
-    batches = [_as_batch(image, s) for image in x]
+    batches = [as_batch(image, s) for image in x]
     counts = [batch.shape[0] for batch in batches]
-    _check_matrix_count(matrix, sum(counts))
+    check_matrix_count(matrix, sum(counts))
     matrices: Sequence[FixedMatrix | Tensor] = [matrix] * len(batches)
     if isinstance(matrix, Tensor) and matrix.ndim == 3 and matrix.shape[0] != 1:
         matrices = matrix.split(counts)
-    return torch.cat([_process_batch(batch, m, s, dtype) for batch, m in zip(batches, matrices, strict=True)])
-
-
-def _as_batch(x: Tensor, s: Settings) -> Tensor:
-    if x.dtype != torch.uint8 and not x.is_floating_point():
-        raise TypeError(f"ImageProcess needs uint8 or float pixels, got {x.dtype}")
-    batch = x.unsqueeze(0) if x.ndim in (1, 3) else x
-    if s.source_size is not None:
-        height, width = s.source_size
-        length = height * width + 2 * ((height + 1) // 2) * ((width + 1) // 2)
-        if batch.ndim < 2 or batch.flatten(1).shape[1] != length:
-            raise ValueError(f"a {height}x{width} frame has {length} values, got shape {tuple(x.shape)}")
-        return batch
-    channels = colour.channels(s.source_format)
-    if batch.ndim != 4 or to_nchw(batch, s.layout).shape[1] != channels:
-        wanted = f"H, W, {channels}" if s.layout == "NHWC" else f"{channels}, H, W"
-        raise ValueError(
-            f"{s.source_format} images in {s.layout} must be (N, {wanted}) or ({wanted}), "
-            f"got shape {tuple(x.shape)}"
-        )
-    height, width = to_nchw(batch, s.layout).shape[2:]
-    if height == 0 or width == 0:
-        raise ValueError(f"ImageProcess needs at least one pixel, got shape {tuple(x.shape)}")
-    if s.source_format in colour.CAMERA_FORMATS and (height % 3 or width % 2):
-        raise ValueError(
-            f"a {s.source_format} frame needs 3H/2 rows and an even width, got shape {tuple(x.shape)}; "
-            "pass a frame of odd size as a flat buffer, with source_size"
-        )
-    return batch
-
-
-def _check_matrix_count(matrix: FixedMatrix | Tensor, images: int) -> None:
-    if isinstance(matrix, Tensor) and matrix.ndim == 3 and matrix.shape[0] != 1 and matrix.shape[0] != images:
-        raise ValueError(f"{images} images need one matrix or {images}, got {matrix.shape[0]}")
+    jobs = list(zip(batches, matrices, strict=True))
+    tensors = [*batches, matrix] if isinstance(matrix, Tensor) else batches
+    if not all([is_eager(item) and not item.requires_grad for item in tensors]):  # noqa: C419
+        return torch.cat([_process_batch(batch, m, s, dtype) for batch, m in jobs])
+    # Each result moves into the batch while it is in the cache, and its memory serves the next.
+    first = _process_batch(*jobs[0], s, dtype)
+    out = first.new_empty(sum(counts), *first.shape[1:])
+    for i, part in enumerate(out.split(counts)):
+        part.copy_(_process_batch(*jobs[i], s, dtype) if i else first)
+    return out
 
 
 def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
@@ -198,29 +185,31 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
         work = torch.promote_types(torch.promote_types(work, x.dtype), dtype)
         work = torch.promote_types(work, matrix.dtype) if isinstance(matrix, Tensor) else work
 
-    def read(image: Tensor, source: Size, bilinear: bool, gait: str = "single") -> Sequence[Tensor]:
-        grid = sample_points(matrix, source, s.size, x, s.wrap == "zero", gait, s.smooth)
-        fill = 128 if gait == "chroma" else s.padding_value
-        return sample(image, grid, bilinear, fill, s.smooth, work).unbind(1)
+    def read(image: Tensor, source: Size, bilinear: bool, stepping: str) -> Sequence[Tensor]:
+        points = sample_points(matrix, source, x, s, stepping)
+        fill = 128 if stepping == "chroma" else s.padding_value
+        return sample(image, points, bilinear, fill, s.smooth, work).unbind(1)
 
     if s.source_format in colour.CAMERA_FORMATS:
-        luma, chroma = _split_frame(x, s)
+        luma, chroma = split_frame(x, s)
         source = (luma.shape[2], luma.shape[3])
-        planes = read(luma, source, bilinear=False)
+        planes = read(luma, source, bilinear=False, stepping="single")
         if s.dest_format != "GRAY":
-            pair = read(chroma, source, bilinear=False, gait="chroma")
+            pair = read(chroma, source, bilinear=False, stepping="chroma")
             planes = [*planes, *(pair[::-1] if s.source_format == "YUV_NV21" else pair)]
-    elif not isinstance(matrix, Tensor) and upright.applies(x, matrix, s):
-        pixels, picks = from_nchw(to_nchw(x, s.layout), "NHWC"), colour.picks(s.source_format, s.dest_format)
-        if picks is not None and dtype != torch.float64:
-            scaling = _unscaled(len(picks)) if dtype == torch.uint8 else (*s.mean, *s.normal)
-            return upright.resample(pixels, matrix, s, picks, scaling, dtype, s.output_layout != "NHWC")
-        picks = list(range(colour.channels(s.source_format)))
-        planes = upright.resample(pixels, matrix, s, picks, _unscaled(len(picks)), work, True).unbind(1)
+    elif eager.applies(image := to_nchw(x, s.layout), matrix, s):
+        picks = colour.picks(s.source_format, s.dest_format)
+        if picks is not None and dtype != torch.float64:  # Then it does the later stages too.
+            scaled = eager.Channels(tuple(picks), s.mean, s.normal)
+            channels = eager.Channels.unscaled(picks) if dtype == torch.uint8 else scaled
+            return eager.resample(image, matrix, s, channels, s.output_layout != "NHWC").to(dtype)
+        planes = eager.resample(
+            image, matrix, s, eager.Channels.unscaled(range(image.shape[1])), True
+        ).unbind(1)
     else:
-        image, bilinear = to_nchw(x, s.layout), s.filter == "bilinear"
-        gait = "quads" if colour.channels(s.source_format) == 4 and not bilinear else "single"
-        planes = read(image, (image.shape[2], image.shape[3]), bilinear, gait)
+        bilinear = s.filter == "bilinear"
+        stepping = "quads" if image.shape[1] == 4 and not bilinear else "single"
+        planes = read(image, (image.shape[2], image.shape[3]), bilinear, stepping)
 
     planes = colour.convert(planes, s.source_format, s.dest_format, s.smooth)
     if dtype != torch.uint8:
@@ -229,23 +218,3 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
             (p.to(work) - mean) * normal for p, mean, normal in zip(planes, s.mean, s.normal, strict=True)
         ]
     return from_nchw(torch.stack([plane.to(dtype) for plane in planes], 1), s.output_layout).contiguous()
-
-
-def _unscaled(channels: int) -> tuple[float, ...]:
-    return (0.0,) * channels + (1.0,) * channels
-
-
-def _split_frame(x: Tensor, s: Settings) -> tuple[Tensor, Tensor]:
-    """View camera frames as luma (N, 1, H, W) and chroma (N, 2, ceil(H/2), ceil(W/2)) in stored order."""
-    if s.source_size is None:
-        rows, width = to_nchw(x, s.layout).shape[2:]
-        half = (rows // 3, width // 2)
-        height = half[0] * 2
-    else:
-        height, width = s.source_size
-        half = ((height + 1) // 2, (width + 1) // 2)
-    flat = x.flatten(1)
-    luma, rest = flat[:, : height * width].unflatten(1, (1, height, width)), flat[:, height * width :]
-    if s.source_format == "YUV_I420":
-        return luma, rest.unflatten(1, (2, *half))
-    return luma, rest.unflatten(1, (*half, 2)).permute(0, 3, 1, 2)

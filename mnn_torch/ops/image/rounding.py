@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...support.devices import has_float64
 from ...support.gradients import straight_through
 from ...support.tracing import exporting
 
@@ -30,8 +31,8 @@ def without_nan(x: Tensor) -> Tensor:
 
 
 def in_double(x: Tensor) -> Tensor:
-    """``x`` in float64 for the few steps that MNN takes in it. Accelerators keep float32."""
-    return x.double() if x.device.type == "cpu" else x
+    """``x`` in float64 for the few steps that MNN takes in it, where the device has that type."""
+    return x.double() if has_float64(x) else x
 
 
 def is_exporting() -> bool:

@@ -61,3 +61,11 @@ def test_a_learned_matrix_recovers_the_shift_that_mnn_applied():
     target = torch.stack([mnn(image, (16, 16), SHIFT) for image in x])
     fit(process, [{"params": process.parameters(), "lr": 0.2}], x, target, 250)
     torch.testing.assert_close(process.matrix, SHIFT[:2], rtol=0, atol=0.02)
+
+
+def test_a_learned_matrix_keeps_its_precision_in_a_half_model():
+    matrix = torch.tensor([[1.0, 0, 2049], [0, 1, 0]])
+    process = ops.ImageProcess((1, 4), matrix=torch.nn.Parameter(matrix)).half()
+    row = (torch.arange(2060) % 200).to(torch.uint8).view(1, -1, 1).expand(1, -1, 3)
+    result = process(row)
+    assert result.dtype == torch.float16 and result[0, :, 0].tolist() == [49, 50, 51, 52]
