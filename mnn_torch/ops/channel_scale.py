@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from ..support.checks import check_choice, check_count
+from ..support.devices import is_eager_on_cpu
 from ..support.proxies import fx_leaf
 from ..support.substitutes import substituted
-from ..support.tracing import is_eager
 from .layout import Layout
+
+_LARGE = 2**16
 
 
 @fx_leaf
@@ -33,17 +35,32 @@ def scale(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: Layo
         raise ValueError(f"Scale in {layout} needs shape {wanted}, got {tuple(x.shape)}")
     if (whole := substituted(scale, x, weight, bias, layout)) is not None:
         return whole
-    if axis < x.ndim - 1:
-        shape = (-1,) + (1,) * (x.ndim - 2)
-        weight, bias = weight.view(*shape), None if bias is None else bias.view(*shape)
+    if bias is not None and is_eager_on_cpu(x) and (y := _on_cpu(x, weight, bias, axis)) is not None:
+        return y
+    weight = _along(weight, x, axis)
     if bias is None:
         return x * weight
     if torch.compiler.is_compiling():
-        return x * weight + bias
-    if x.stride(axis) != 1 and x.is_cpu and bias.dtype == weight.dtype and is_eager(x):
-        # The CPU's addcmul is not vectorised when two operands are constant along the innermost axis.
-        return (x * weight).add_(bias)
-    return torch.addcmul(bias, x, weight)
+        return x * weight + _along(bias, x, axis)
+    return torch.addcmul(_along(bias, x, axis), x, weight)
+
+
+def _along(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    return vector if axis == x.ndim - 1 else vector.view(-1, *[1] * (x.ndim - 2))
+
+
+def _on_cpu(x: Tensor, weight: Tensor, bias: Tensor, axis: int) -> Tensor | None:
+    """The same in a form that is quicker than ``addcmul`` there, if there is one."""
+    if bias.dtype != weight.dtype:
+        return None
+    learns = weight.requires_grad and torch.is_grad_enabled()
+    if learns and x.ndim == 4 and x.dtype == weight.dtype == torch.float32 and x.numel() >= _LARGE:
+        # A batch norm that normalises nothing. Its backward pass makes no product the size of x.
+        mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
+        y = torch.batch_norm(x.movedim(axis, 1), weight, bias, mean, variance, False, 0.0, 0.0, False)
+        return y.movedim(1, axis)
+    # addcmul is not vectorised when two operands are constant along the innermost axis.
+    return (x * _along(weight, x, axis)).add_(_along(bias, x, axis)) if x.stride(axis) != 1 else None
 
 
 class Scale(nn.Module):

@@ -92,6 +92,21 @@ def test_training_after_inference_and_forward_mode():
     assert x.grad.sum().item() == pytest.approx(4 * 12 * 12)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("channels", [3, 5])
+def test_the_quick_paths_have_the_definitions_derivatives(mode, memory_format, channels):
+    """``torch.func`` runs the definition. Shrinking leaves some inputs that no output reads."""
+    module = ops.Interp((3, 11), mode=mode, coordinates="half_pixel")
+    x = torch.rand(2, channels, 14, 5, dtype=torch.float64).contiguous(memory_format=memory_format)
+    weights = torch.rand_like(module(x))
+    (expected,) = torch.func.vjp(module, x)[1](weights)
+    assert_close(torch.autograd.grad(module(x.requires_grad_()), x, weights)[0], expected)
+    assert_close(torch.autograd.grad(module(x).mul_(2), x, weights)[0], 2 * expected)
+    assert torch.autograd.gradcheck(module, x, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(module, x, fast_mode=True)
+
+
 def test_empty_batch():
     for mode in MODES:
         assert ops.Interp((3, 9), mode=mode)(torch.zeros(0, 4, 5, 6)).shape == (0, 4, 3, 9)

@@ -65,3 +65,17 @@ def test_vmap_over_the_bias_alone():
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("storage", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_training_on_large_images(layout, storage):
+    """It takes a kernel of its own on the CPU."""
+    x = torch.randn(3, 29, 31, 29).contiguous(memory_format=storage).requires_grad_()
+    weight, bias = (torch.randn(29, requires_grad=True) for _ in range(2))
+    shape = (29, 1, 1) if layout == "NCHW" else (29,)
+    sides = ops.scale(x, weight, bias, layout=layout), x * weight.view(shape) + bias.view(shape)
+    torch.testing.assert_close(*sides)
+    gradient = torch.rand_like(x)
+    found = [torch.autograd.grad(y.relu_(), (x, weight, bias), gradient) for y in sides]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)

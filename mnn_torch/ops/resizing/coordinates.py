@@ -1,7 +1,7 @@
 """Where a resize reads: MNN's float32 arithmetic for output sizes, source indices and weights."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,23 @@ Coordinates = Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half
 Step = float | Tensor | tuple[float, float] | None
 """How far apart outputs are: 1 / scale for a number or tensor, or None for input size / output size.
 A pair is (step, offset) outright, whatever the coordinate mode."""
+
+BLENDING = ("bilinear", "bicubic")
+
+
+class Axis(NamedTuple):
+    """How one axis is resized."""
+
+    inputs: int
+    outputs: int
+    scale: Step
+    mode: Mode
+    coordinates: Coordinates
+
+    def taps(self, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+        """For each tap, every output's index into the inputs, and its weight. Nearest has no weights."""
+        positions = source_positions(self.inputs, self.outputs, self.scale, self.coordinates, device)
+        return taps(positions, self.inputs, self.mode)
 
 
 def scaled_size(size: int, scale: float) -> int:

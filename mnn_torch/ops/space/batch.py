@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...support.checks import check_choice, check_count
+from ...support.devices import is_eager_on_cpu
 from ...support.substitutes import substituted
-from ...support.tracing import channels_innermost, fusing, holds, is_eager, known
+from ...support.tracing import channels_innermost, holds, known
 from ..layout import Layout, from_nchw, to_nchw
 
 Direction = Literal["space_to_batch", "batch_to_space"]
@@ -79,7 +80,7 @@ def _to_space(x: Tensor, blocks: Sequence[int], cuts: Pairs, layout: Layout) -> 
     tiles = tiles.permute(
         *[axis for i in range(count) for axis in (count + i, i)], *range(2 * count, tiles.ndim)
     )
-    if x.is_cpu and known(blocks[-1] == 2):
+    if is_eager_on_cpu(x) and not tiles.requires_grad and blocks[-1] == 2:
         tiles = _interleaved(tiles, 2 * count - 1)
     full = [size * block for size, block in zip(sizes, blocks, strict=True)]
     y = tiles.contiguous().view(*leading, *full, *x.shape[first + count :])
@@ -92,13 +93,9 @@ def _to_space(x: Tensor, blocks: Sequence[int], cuts: Pairs, layout: Layout) -> 
 
 
 def _interleaved(pairs: Tensor, axis: int) -> Tensor:
-    """``pairs``, whose ``axis`` has length 2, in a form that is quicker to store than a plain copy."""
-    if fusing() and axis == pairs.ndim - 1:
-        return torch.where(torch.arange(2, device="cpu") == 0, pairs[..., :1], pairs[..., 1:])
-    if not is_eager(pairs):
-        return pairs
+    """``pairs``, whose ``axis`` has length 2, stored by two copies with long inner loops."""
     y = pairs.new_empty(pairs.shape)
-    for i, half in enumerate(pairs.unbind(axis)):  # Two copies with long inner loops.
+    for i, half in enumerate(pairs.unbind(axis)):
         y.select(axis, i).copy_(half)
     return y
 
