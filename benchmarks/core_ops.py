@@ -1,7 +1,8 @@
-"""Time the core operators beside MNN and beside a plain copy of the bytes that they write.
+"""Time the core operators beside MNN and, forward and backward, beside torch's nearest op.
 
-    python -m benchmarks.core_ops [--threads 2] [--rounds 15] [--no-compile]
+    python -m benchmarks.core_ops [--threads 2] [--rounds 15] [--no-compile] [--only Resize] [--quick]
 
+The first table also times a plain copy of the bytes that an op writes.
 Each side works in its own layouts, without the cost of getting data in or out: MNN's NC4HW4 stands beside
 ``channels_last``, and a graph with NCHW at both ends beside contiguous tensors.
 """
@@ -23,6 +24,7 @@ from mnn_torch.format.schema import DataFormat, OpType
 from mnn_torch.runtime import MNNProcess
 
 SHAPE = (1, 64, 128, 128)
+TRAINING_SHAPE = (8, 32, 64, 64)
 BURST = 0.02  # Seconds of calls per turn.
 PAUSE = 0.02  # Lets the last contender's threads stop spinning.
 
@@ -57,6 +59,40 @@ def workloads():
             corners,
         ),
     ]
+
+
+def training_workloads():
+    """Name, our module, and the nearest that torch has. Each takes ``TRAINING_SHAPE``."""
+    import torch
+    import torch.nn.functional as F
+
+    from mnn_torch import ops
+
+    def interpolate(mode, **options):
+        return partial(F.interpolate, mode=mode, **options)
+
+    blocks = [2, 2]
+    return [
+        ("Scale", ops.Scale(32), torch.nn.BatchNorm2d(32).eval()),
+        ("Resize x2", ops.Resize(2, 2), interpolate("bilinear", scale_factor=2)),
+        ("Resize x0.7", ops.Resize(0.7, 0.7), interpolate("bilinear", scale_factor=0.7)),
+        ("Interp, nearest to 100", ops.Interp(100, mode="nearest"), interpolate("nearest", size=100)),
+        ("Interp, bicubic x2", ops.Interp(128, mode="bicubic"), interpolate("bicubic", size=128)),
+        ("DepthToSpace", ops.DepthToSpace(2), torch.nn.PixelShuffle(2)),
+        ("SpaceToDepth", ops.SpaceToDepth(2), torch.nn.PixelUnshuffle(2)),
+        ("SpaceToBatchND", ops.SpaceToBatchND(blocks), torch.nn.PixelUnshuffle(2)),
+        ("BatchToSpaceND", ops.BatchToSpaceND(blocks), torch.nn.PixelShuffle(2)),
+    ]
+
+
+def forward_and_backward(function, *inputs):
+    """A call that runs ``function``, and takes the gradients of its inputs and weights."""
+    import torch
+
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    sources = [*inputs, *getattr(function, "parameters", list)()]
+    gradient = torch.rand_like(function(*inputs))
+    return lambda: torch.autograd.grad(function(*inputs), sources, gradient)
 
 
 def model_bytes(shape, kind, table, layout):
@@ -124,17 +160,39 @@ def cell(times, reference):
     return f"{statistics.median(times) * 1e3:.3f} | **{median:.2f}** ({low:.2f} to {high:.2f})"
 
 
-def main():
-    import torch
-
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def arguments(description):
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--no-compile", action="store_true")
-    parser.add_argument("--only", default="", help="run the ops whose names contain this")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile and optimize")
+    parser.add_argument("--only", default="", help="run the rows whose names contain this")
+    parser.add_argument("--quick", action="store_true", help="three rounds, and no compiling")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
-    torch.manual_seed(0)
+    if args.quick:
+        args.rounds, args.no_compile = 3, True
+    return args
+
+
+def training_table(args):
+    import torch
+
+    print("\nForward and backward: milliseconds, and torch's time over ours with its quartiles.\n")
+    print("| Op | Storage | torch | eager | ratio |\n" + "| --- " * 5 + "|")
+    for name, module, peer in training_workloads():
+        for storage in (torch.channels_last, torch.contiguous_format) if args.only in name else ():
+            x = torch.rand(TRAINING_SHAPE).contiguous(memory_format=storage)
+            sides = {"torch": forward_and_backward(peer, x), "eager": forward_and_backward(module, x)}
+            times = race({key: partial(burst, step) for key, step in sides.items()}, args.rounds)
+            cells = name, str(storage).removeprefix("torch.").removesuffix("_format")
+            theirs = f"{statistics.median(times['torch']) * 1e3:.3f}"
+            print(
+                "| " + " | ".join([*cells, theirs, cell(times["eager"], times["torch"])]) + " |", flush=True
+            )
+
+
+def inference_table(args):
+    import torch
+
     ours = ["eager"] if args.no_compile else ["eager", "torch.compile", "optimize"]
     print(f"Milliseconds, and MNN's time over ours with its quartiles; {args.threads} threads.\n")
     print("| Op | Storage | copy | MNN | " + " | ".join(f"{name} | ratio" for name in ours) + " |")
@@ -164,6 +222,16 @@ def main():
                 plain = [f"{statistics.median(times[key]) * 1e3:.3f}" for key in ("copy", "MNN")]
                 cells = [name, storage, *plain, *(cell(times[key], times["MNN"]) for key in ours)]
                 print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def main():
+    import torch
+
+    args = arguments(__doc__)
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    inference_table(args)
+    training_table(args)
 
 
 if __name__ == "__main__":
