@@ -52,17 +52,30 @@ def taps(position: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def blend(pixels: Sequence[Tensor], a: Tensor, b: Tensor, smooth: bool) -> Tensor:
-    """Four taps, row by row, weighted in MNN's order. ``a`` and ``b`` are the fractions across and down."""
-    top_left, top_right, low_left, low_right = pixels
-    top = (1 - a) * (1 - b) * top_left + a * (1 - b) * top_right
+    """The level between four taps, given row by row. ``a`` and ``b`` are the fractions across and down."""
+    operands = [*pixels, a, b]
     if smooth:
-        return top + b * (1 - a) * low_left + a * b * low_right
-    # One double literal in MNN's formula makes its last two sums float64, which settles near-ties.
-    last = a * b * low_right
-    if top.dtype == torch.float32 and (fusing() or writes_onnx() or not has_float64(top)):
-        total = _sum_without_float64(*[x.detach() for x in (top, a, b, low_left, last)])
-        return straight_through(total, top + b * (1 - a) * low_left + last) if is_tracked(top) else total
-    return (top.double() + b.double() * (1 - a.double()) * low_left.double() + last.double()).to(top.dtype)
+        return _interpolated(*operands)
+    if not any([is_tracked(x) for x in operands]):  # noqa: C419
+        return _as_mnn_sums(*operands)
+    return straight_through(_as_mnn_sums(*[x.detach() for x in operands]), _interpolated(*operands))
+
+
+def _interpolated(
+    top_left: Tensor, top_right: Tensor, low_left: Tensor, low_right: Tensor, a: Tensor, b: Tensor
+) -> Tensor:
+    a, b = a.to(top_left.dtype), b.to(top_left.dtype)
+    return top_left.lerp(top_right, a).lerp(low_left.lerp(low_right, a), b)
+
+
+def _as_mnn_sums(
+    top_left: Tensor, top_right: Tensor, low_left: Tensor, low_right: Tensor, a: Tensor, b: Tensor
+) -> Tensor:
+    """One double literal in MNN's formula makes its last two sums float64, which settles near-ties."""
+    top, last = (1 - a) * (1 - b) * top_left + a * (1 - b) * top_right, a * b * low_right
+    if fusing() or writes_onnx() or not has_float64(top):
+        return _sum_without_float64(top, a, b, low_left, last)
+    return (top.double() + b.double() * (1 - a.double()) * low_left.double() + last.double()).float()
 
 
 def _sum_without_float64(top: Tensor, a: Tensor, b: Tensor, pixel: Tensor, last: Tensor) -> Tensor:
