@@ -102,6 +102,21 @@ def test_clips_of_free_length_that_are_reshaped_to_one_row_are_samples(tmp_path)
     assert_matches(mnn_torch.load(path)(x), singles(network, x), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["short-table", "assignment"])
+def test_what_only_looks_like_a_fixed_batch_is_not_read_as_samples(name, tmp_path):
+    def short_table(m, x):
+        return torch.cat([x, m.linear.weight[: x.size(0)]], 1)
+
+    def assignment(m, x):
+        y = x.cumsum(0)[None].clone()
+        y[:, :, :2] = x[None, :, 4:]
+        return y
+
+    _, path = with_free_length(short_table if name == "short-table" else assignment, tmp_path)
+    with pytest.raises(mnn_torch.InputError, match="the two results differ"):
+        mnn_torch.load(path)(torch.randn(3, 6))
+
+
 def counted(graph, x):
     def body(inner):
         row = inner.op(OpType.GatherV2, None, "x", "step", inner.const(0))

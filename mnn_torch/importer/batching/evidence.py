@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...graph.traits import Trait
-from ...ops import attention, indexing, matrices, movement, recurrent, spectrum
+from ...ops import attention, indexing, matrices, movement, recurrent, spectrum, tensor_array
 from ...ops.attention.linear import GatedDeltaRule, ShortConv
 from ...ops.control import While
 from .steps import Place, Step
@@ -118,7 +118,7 @@ def _of_loop(step: Step) -> Evidence | None:
 
 
 def _is_array(node: fx.Node) -> bool:
-    return getattr(node.target, "__module__", "").endswith("tensor_array")
+    return getattr(node.target, "__module__", None) == tensor_array.__name__
 
 
 def _addresses_one_sample(step: Step) -> bool:
@@ -128,8 +128,8 @@ def _addresses_one_sample(step: Step) -> bool:
         along = step.value(2 if callee is indexing.gather_elements else 3) % step.value(0).ndim
         return place.axis != along and step.value(0).shape[place.axis] == 1
     if callee is indexing.scatter_nd and (step.place(0) or step.place(1)):
-        shape = step.value(2)
-        return len(shape) > 1 and shape[0] == 1
+        _, _, shape, base, _ = step.args
+        return len(shape) > 1 and step.value(2)[0] == 1 and not any(map(tensors.varies, [*shape, base]))
     if callee in _GATHERS and step.place(0) and step.place(1):
         # x[arange(len(x)), i] was exported with the arange as the constant [0].
         spreading = (torch.add, movement.expand) if callee is indexing.gather_nd else (torch.add,)

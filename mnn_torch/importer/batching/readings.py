@@ -155,11 +155,16 @@ def _displacing(trace: AxisTrace) -> Step | None:
 
 
 def _fails_at_any_length(trace: AxisTrace, step: Step) -> bool:
-    """Whether the failure rests on a constant of the graph, and not on the sizes that it was probed at."""
-    if step.reshapes and step.node.all_input_nodes == [step.args[0]] and (place := step.place(0)):
-        return bool(place.run)
+    """Whether the failure rests on a constant of the graph, and not on the length that it was probed at."""
+    tensors = trace.tensors
+    varying = [x for x in step.node.all_input_nodes if tensors.varies(x)]
+    place = step.place(0) if step.reshapes else None
+    if place and place.run and step.node.all_input_nodes == [step.args[0]]:
+        return True
+    # A table may be too short for the probe, and a constant's size may be the very length that is meant.
+    counts = not tensors.counters.isdisjoint(varying) or (not place and varying != step.sources)
     broadcasts = step.has(Trait.ELEMENTWISE) or step.callee in (movement.expand, matrices.matmul)
-    return not (broadcasts or trace.mixing or _meets_other_input(trace, step))
+    return not (counts or broadcasts or trace.mixing or _meets_other_input(trace, step))
 
 
 def _meets_other_input(trace: AxisTrace, step: Step) -> bool:
