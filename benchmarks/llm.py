@@ -162,18 +162,16 @@ def main():
         sides[0].append(apart(mnn, args.folder, args.threads, ids))
         result, logits = apart(ours, args.folder, args.threads, ids)
         sides[1].append(result)
-    print(
-        f"| {PROMPT} tokens in, {ANSWER} out | MNN | mnn_torch | MNN over mnn_torch |\n| --- | --- | --- | --- |"
-    )
+    print(f"| {PROMPT} tokens in, {ANSWER} out | MNN | mnn_torch | MNN over mnn_torch |")
+    print("| --- " * 4 + "|")
     for name in result:
         theirs, own = (statistics.median(row[name] for row in side) for side in sides)
         print(f"| {name} | {theirs:.3g} | {own:.3g} | {theirs / own:.2f} |")
     size = (args.folder / "llm.mnn.weight").stat().st_size / 1e6
     print(f"\nOur peak memory, imports aside, is {own / size:.2f} times the weight file's {size:.0f} MB.")
     expected = apart(exact_logits, args.folder, args.threads, ids, logits.argmax(1).tolist())
-    print(
-        f"Our logits are within {np.abs(logits - expected).max() / np.abs(expected).max():.1e} of MNN's exact mode."
-    )
+    error = np.abs(logits - expected).max() / np.abs(expected).max()
+    print(f"Our logits are within {error:.1e} of MNN's exact mode.")
 
 
 if __name__ == "__main__":

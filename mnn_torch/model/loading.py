@@ -24,7 +24,7 @@ MissingWeights = Literal["error", "random"]
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Pause the cycle collector, which would walk the growing graph again and again and free nothing."""
     enabled = gc.isenabled()
     gc.disable()
@@ -35,7 +35,7 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collection()
+@without_collection()
 def load(
     source: str | os.PathLike[str] | bytes | BinaryIO,
     *,

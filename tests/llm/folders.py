@@ -18,8 +18,8 @@ from tests.llm import tokenizer_files
 WIDTH, HEADS, KEY_HEADS, SIZE, VOCABULARY, WINDOW = 64, 4, 2, 16, 320, 4
 C4 = {"default_dimention_format": s.DataFormat.NC4HW4}
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] + '\\n' + m['content'] }}<|im_end|>{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m['role'] + '\\n' + m['content'] }}<|im_end|>{{ '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 
 

@@ -63,7 +63,7 @@ def test_a_wrong_setting_is_named(settings, tmp_path):
 def test_paths_never_leave_the_folder(key, path, folder, tmp_path):
     (tmp_path / "outside").write_text("{}")
     (folder / "link").symlink_to(tmp_path / "outside")
-    with pytest.raises(MNNError, match="inside the folder|leaves the folder"):
+    with pytest.raises(MNNError, match=r"inside the folder|leaves the folder"):
         llm.load(folders.configure(folder, **{key: path.format(tmp_path)}))
 
 

@@ -163,7 +163,6 @@ def test_no_other_models_configuration_is_overwritten(folder, tmp_path):
         model.save_pretrained(folder)
 
 
-@pytest.mark.xfail(reason="save still moves the offsets", strict=False)
 def test_plain_save_never_moves_tied_embeddings(folder):
     expected = engine.logits(folder, PROMPT)
     try:
