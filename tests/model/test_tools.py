@@ -1,5 +1,6 @@
 """Tools that walk a model: attribution, torch's two older tracers, and adapters."""
 
+import numpy as np
 import pytest
 import torch
 from torch import fx, nn
@@ -20,6 +21,10 @@ CORE_OPS = {
     "interp": ops.Interp((5, 7)),
     "depth_to_space": ops.DepthToSpace(2),
     "space_to_depth": ops.SpaceToDepth(2),
+    "space_to_batch": ops.SpaceToBatchND((2, 2)),
+    "batch_to_space": ops.BatchToSpaceND((2, 1)),
+    "image_process": ops.ImageProcess((5, 3), source_format="RGBA", normal=1 / 255),
+    "learned_matrix": ops.ImageProcess((3, 3), source_format="RGBA", matrix=nn.Parameter(torch.eye(3))),
 }
 
 
@@ -113,3 +118,13 @@ def test_peft_adapts_a_float_convolution_and_is_told_why_not_an_int8_one(classif
     int8 = nn.Sequential(Int8Conv2d(3, 4, 1, input_grid=Grid(0.5), output_grid=Grid(0.25)))
     with pytest.raises(ValueError, match=r"int8 convolution .* rounding and fused ReLU"):
         peft.get_peft_model(int8, peft.LoraConfig(r=2, target_modules=["0"]))
+
+
+def test_image_process_takes_pictures_as_opencv_gives_them():
+    picture = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+    picture.flags.writeable = False
+    rgb = picture[..., ::-1].astype(np.float32)
+    assert_matches(ops.ImageProcess((6, 8), source_format="BGR")(picture), rgb, 0)
+    assert_matches(ops.image_process([picture[..., ::-1]] * 2, (6, 8)), np.stack([rgb, rgb]), 0)
+    grey = ops.ImageProcess((6, 8), source_format="GRAY", dest_format="GRAY", output_layout="NCHW")
+    assert_matches(grey(picture[..., 2]), rgb[None, ..., 0], 0)

@@ -1,5 +1,8 @@
 """The images and matrices of a call, checked and seen as batches."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,6 +10,19 @@ from ..layout import to_nchw
 from . import colour
 from .settings import Settings
 from .transforms import FixedMatrix
+
+
+def from_numpy(x: Any, s: Settings, device: torch.device | None) -> Any:
+    """``x`` with each array as a tensor. OpenCV gives grey pictures and camera frames no channel axis."""
+    if isinstance(x, list | tuple):
+        return [from_numpy(image, s, device) if isinstance(image, np.ndarray) else image for image in x]
+    if not isinstance(x, np.ndarray):
+        return x
+    # torch takes neither the negative strides of image[..., ::-1] nor a read-only buffer.
+    pixels = torch.from_numpy(np.require(x, requirements=["C", "W"])).to(device)
+    if x.ndim == 2 and s.source_size is None:
+        return pixels.unsqueeze(-1 if s.layout == "NHWC" else 0)
+    return pixels
 
 
 def as_batch(x: Tensor, s: Settings) -> Tensor:

@@ -3,23 +3,26 @@
 from collections.abc import Callable, Sequence
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...support.proxies import fx_leaf
 from ...support.substitutes import substituted
 from ...support.tracing import is_eager
 from ..layout import Layout, from_nchw, to_nchw
 from . import colour, eager
 from .colour import DestFormat, SourceFormat
-from .inputs import as_batch, check_matrix_count, split_frame
+from .inputs import as_batch, check_matrix_count, from_numpy, split_frame
 from .pixels import sample
 from .settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
 from .tables import sample_points
 from .transforms import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
 
-Images = Tensor | Sequence[Tensor]
+Images = Tensor | np.ndarray | Sequence[Tensor | np.ndarray]
 
 
+@fx_leaf
 def image_process(
     x: Images,
     size: int | Sequence[int],
@@ -46,7 +49,7 @@ def image_process(
     Args:
         x: A batch, one image without a batch axis, or a list of images of any sizes, which gives one
             batch. Values are uint8, or floats on the same scale of 0 to 255. A camera frame (``YUV_*``)
-            has one channel and 3H/2 rows.
+            has one channel and 3H/2 rows. A NumPy picture may lack the axis of its only channel.
         size: The output's (height, width).
         filter: MNN samples camera frames with "nearest" whatever this says.
         wrap: Outside the source, "clamp" repeats the edge and "zero" fills with ``padding_value``.
@@ -67,7 +70,8 @@ def image_process(
     )  # fmt: skip
     parsed = parse_matrix(matrix)
     settings.check(parsed, dtype)
-    return _process(x, parsed, settings, dtype)
+    device = parsed.device if isinstance(parsed, Tensor) else None
+    return _process(from_numpy(x, settings, device), parsed, settings, dtype)
 
 
 class ImageProcess(nn.Module):
@@ -131,11 +135,7 @@ class ImageProcess(nn.Module):
         return super()._apply(keeping_precision, recurse)
 
     def forward(self, x: Images, matrix: Matrix | None = None) -> Tensor:
-        if matrix is None:
-            return _process(x, self.matrix, self.settings, self.dtype)
-        parsed = parse_matrix(matrix)
-        self.settings.check(parsed, self.dtype)
-        return _process(x, parsed, self.settings, self.dtype)
+        return _call(x, matrix, self.matrix, self.settings, self._output)
 
     def matrix_for(self, source_size: Sequence[int]) -> Tensor:
         """The matrix for a source of this (height, width), as :func:`map_boxes` takes it."""
@@ -149,14 +149,27 @@ class ImageProcess(nn.Module):
         return ", ".join([str(s.size), f"matrix={shown}", *options, f"dtype={self.dtype}"])
 
 
-def _process(x: Images, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
+@fx_leaf
+def _call(
+    x: Images, matrix: Matrix | None, stored: FixedMatrix | Tensor, s: Settings, like: Tensor
+) -> Tensor:
+    """A module's call. ``like`` has the module's dtype and device."""
+    if matrix is not None:
+        stored = parse_matrix(matrix)
+        s.check(stored, like.dtype)
+    return _process(from_numpy(x, s, like.device), stored, s, like.dtype)
+
+
+def _process(
+    x: Tensor | Sequence[Tensor], matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype
+) -> Tensor:
     if isinstance(x, Tensor):
         batch = as_batch(x, s)
         check_matrix_count(matrix, batch.shape[0])
         out = _process_batch(batch, matrix, s, dtype)
         return out if batch.ndim == x.ndim else out[0]
     if not isinstance(x, list | tuple) or not all(isinstance(image, Tensor) for image in x):
-        raise TypeError(f"ImageProcess needs a tensor or a list of tensors, got {type(x).__name__}")
+        raise TypeError(f"ImageProcess needs a tensor, an array or a list of those, got {type(x).__name__}")
     if not x:
         raise ValueError("ImageProcess needs at least one image, got an empty list")
     batches = [as_batch(image, s) for image in x]

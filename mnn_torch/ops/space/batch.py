@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...support.checks import check_choice, check_count
 from ...support.devices import is_eager_on_cpu
+from ...support.proxies import fx_leaf
 from ...support.substitutes import substituted
 from ...support.tracing import channels_innermost, holds, known
 from ..layout import Layout, from_nchw, to_nchw
@@ -20,6 +21,7 @@ Margins = Sequence[Sequence[int]] | Sequence[int] | Tensor | None
 Pairs = tuple[tuple[int, int], ...]
 
 
+@fx_leaf
 def space_to_batch_nd(
     x: Tensor, block_shape: Blocks, padding: Margins = None, *, layout: Layout = "NCHW"
 ) -> Tensor:
@@ -55,6 +57,7 @@ def _to_batch(x: Tensor, blocks: Sequence[int], pads: Pairs, layout: Layout) -> 
     return tiles.contiguous().view(shape)
 
 
+@fx_leaf
 def batch_to_space_nd(
     x: Tensor, block_shape: Blocks, crops: Margins = None, *, layout: Layout = "NCHW"
 ) -> Tensor:
@@ -144,6 +147,24 @@ def _merged(
     return [math.prod(leading) * sizes[0], *sizes[1:]], [math.prod(trailing)] if len(trailing) else []
 
 
+@fx_leaf
+def _call(
+    x: Tensor,
+    block_shape: Blocks | None,
+    padding: Margins,
+    stored: tuple[tuple[int, ...], Pairs],
+    direction: Direction,
+    layout: Layout,
+) -> Tensor:
+    """A module's call. The ``stored`` blocks and margins are parsed already."""
+    to_batch = direction == "space_to_batch"
+    if block_shape is None and padding is None:
+        return (_to_batch if to_batch else _to_space)(x, *stored, layout)
+    function = space_to_batch_nd if to_batch else batch_to_space_nd
+    blocks = stored[0] if block_shape is None else block_shape
+    return function(x, blocks, stored[1] if padding is None else padding, layout=layout)
+
+
 class SpaceBatch(nn.Module):
     """Module form of both directions. As in MNN's files, ``padding`` holds the crops of "batch_to_space".
 
@@ -166,12 +187,8 @@ class SpaceBatch(nn.Module):
         self.direction, self.layout = direction, layout
 
     def forward(self, x: Tensor, block_shape: Blocks | None = None, padding: Margins = None) -> Tensor:
-        to_batch = self.direction == "space_to_batch"
-        if block_shape is None and padding is None:
-            return (_to_batch if to_batch else _to_space)(x, self.block_shape, self.padding, self.layout)
-        function = space_to_batch_nd if to_batch else batch_to_space_nd
-        blocks = self.block_shape if block_shape is None else block_shape
-        return function(x, blocks, self.padding if padding is None else padding, layout=self.layout)
+        stored = self.block_shape, self.padding
+        return _call(x, block_shape, padding, stored, self.direction, self.layout)
 
     def inverse(self) -> "SpaceBatch":
         """The other direction, with the same blocks and margins."""

@@ -228,7 +228,7 @@ def test_bad_arguments_raise_at_construction(options, message):
         ({}, pixels(8, 3), "must be"),
         ({}, pixels(1, 0, 8, 3), "at least one pixel"),
         ({}, pixels(8, 8, 3).long(), "uint8 or float pixels, got torch.int64"),
-        ({}, np.zeros((8, 8, 3)), "got ndarray"),
+        ({}, "photo.jpg", "got str"),
         ({}, [], "empty list"),
         ({"matrix": TURN.expand(3, 3, 3)}, pixels(2, 8, 8, 3), "2 images need one matrix or 2, got 3"),
         ({"source_format": "YUV_NV21"}, pixels(1, 8, 8, 1), "3H/2 rows"),
