@@ -61,10 +61,8 @@ class Walk:
                 raise ValueError(
                     f"it gives {len(results)} outputs, but the file lists {len(op.output_indexes)}"
                 )
-            if index in self.chains and (
-                x := rebuilt_weight(b, self.chains[index], self.names, self.lowered)
-            ):
-                results = [x.tagged(results[0].layout)]
+            if chain := self.chains.get(index):
+                results = [rebuilt_weight(b, chain, results[0], self.names, self.lowered) or results[0]]
             results = static.conform_outputs(b, results, self.described)
         except Exception as error:
             cause = " ".join(str(error).split()) or type(error).__name__

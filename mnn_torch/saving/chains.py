@@ -49,5 +49,10 @@ def _codes(chain: Chain, const: Op, values: np.ndarray) -> np.ndarray:
     old = blob_array(const.main)
     limits = np.iinfo(old.dtype)
     low, high = (chain.apply(np.full(old.shape, code)).astype(np.float64) for code in (0, 100))
-    steps = np.where(high == low, old.reshape(low.shape), (values - low) * 100 / (high - low))
-    return np.clip(np.rint(steps), limits.min, limits.max).astype(old.dtype).reshape(old.shape)
+    places = np.arange(old.size).reshape(old.shape)
+    for step in chain.steps:
+        places = step.apply(places) if step.moves else places
+    steps = np.where(high == low, old.flat[places], (values - low) * 100 / (high - low))
+    codes = np.empty_like(old)
+    codes.flat[places] = np.clip(np.rint(steps), limits.min, limits.max)
+    return codes

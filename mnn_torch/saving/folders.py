@@ -54,5 +54,6 @@ def _tied_embeddings(settings: dict[str, Any]) -> Iterator[tuple[int, int]]:
 def _external_data(path: Path) -> Iterator[tuple[int, int]]:
     with contextlib.suppress(MNNError, OSError):
         for op in all_ops(read(path.read_bytes())):
-            if len(external := getattr(op.main, "external", ())) > 1:
+            external: Any = getattr(op.main, "external", ())
+            if len(external) > 1:
                 yield external[0], sum(external[1:])

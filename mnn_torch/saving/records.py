@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ..checking.metrics import relative_error
 from ..format.errors import MNNError
 from ..format.interface import output_names
 from ..format.schema import Blob, Convolution2D, InnerProduct, Net, Op, OpType, TensorDescribe
@@ -85,7 +86,7 @@ def _tensors(weights: Sequence[Weight]) -> dict[str, Tensor]:
         first = tensors.setdefault(weight.origin.field, tensor := weight.tensor)
         if tensor.is_meta:
             raise MNNError("its weights are on the meta device, which holds no numbers")
-        if first is not tensor and not torch.allclose(first, tensor, 0, 0, equal_nan=True):
+        if first is not tensor and relative_error(first, tensor):
             raise MNNError(f"'{weight.name}' differs from it, but the file holds the two as one")
     return tensors
 
@@ -102,7 +103,8 @@ def updated_op(
     layer, tensors = weights[0].owner, _tensors(weights)
     own = [described[tensor] for tensor in (*op.input_indexes, *op.output_indexes) if tensor in described]
     if is_int8_layer(op, layer, own):
-        return store_int8_layer(op, _unrounded(op, layer, model._casts) if model._casts else layer)
+        was_narrow = model._casts or any(x.itemsize < 4 for x in tensors.values())
+        return store_int8_layer(op, _unrounded(op, layer, model._casts) if was_narrow else layer)
     if isinstance(layer, RESIZABLE) and isinstance(op.main, Convolution2D | InnerProduct):
         # A layer that was put in may have gained or lost its bias.
         had_bias = "bias" in model._structure[weights[0].name.rpartition(".")[0]].shapes

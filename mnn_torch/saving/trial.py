@@ -1,6 +1,7 @@
 """Running a model on inputs that nobody chose for it, where a random speed could ask for terabytes."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,21 +17,23 @@ from ..support.internals import tree_leaves
 FAILURES = (MNNError, RuntimeError, ValueError, IndexError, ArithmeticError, MemoryError)
 """What a model raises on inputs that do not suit it."""
 
-_LARGEST_SIZE, _MOST_READS = 4096, 20_000
+_LARGEST_SIZE, _LARGEST_SHAPE, _MOST_CALLS = 4096, 2**24, 500_000
 
 
 class _Bounded(TorchFunctionMode):
-    """Stops a run that reads a large size out of a tensor, or that a loop's condition keeps going."""
+    """Stops a run that reads a large size out of a tensor, or that a loop keeps going."""
 
-    reads = 0
+    calls = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        self.reads += func in (Tensor.item, Tensor.__bool__)
-        is_size = func is Tensor.tolist and args[0].ndim == 1 and len(result) <= SHORT_ELEMENTS
-        if self.reads > _MOST_READS or (is_size and not all(abs(x) <= _LARGEST_SIZE for x in result)):
+        self.calls += 1
+        is_shape = func is Tensor.tolist and args[0].ndim == 1 and len(result) <= SHORT_ELEMENTS
+        sizes = [max(abs(x), 1) for x in result] if is_shape else [1]
+        is_large = max(sizes, default=1) > _LARGEST_SIZE or math.prod(sizes) > _LARGEST_SHAPE
+        if is_large or self.calls > _MOST_CALLS:
             raise ValueError("the work that it does depends on the values of its inputs")
         return result
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ..builder import Builder
 from ..registry import lowering_for
 from ..values import Stored, Value
@@ -9,11 +11,18 @@ from .rebuilt import Chain, is_weight
 
 
 def rebuilt_weight(
-    b: Builder, chain: Chain, names: Sequence[str], lowered: Mapping[int, tuple[list[Value], list[Value]]]
+    b: Builder,
+    chain: Chain,
+    plain: Value,
+    names: Sequence[str],
+    lowered: Mapping[int, tuple[list[Value], list[Value]]],
 ) -> Value | None:
-    """The result of the chain's last op, from a parameter. The ops' own nodes are left without a reader."""
+    """The result ``plain`` of the chain's last op, from a parameter. The ops' nodes lose their readers."""
     uses = b.uses
     if not is_weight(uses, chain, weight := chain.weight(uses)):
+        return None
+    # The ops' own result has the last word on what they compute.
+    if chain.gather is None and not _agrees(plain, weight):
         return None
     current = b.op, b.op_index, b.name
     b.op_index, b.name = chain.origin, names[chain.origin]
@@ -24,4 +33,10 @@ def rebuilt_weight(
         assert lowering is not None
         x = lowering(b, b.op, [x, *lowered[chain.gather][0][1:]])
     b.op, b.op_index, b.name = current
-    return x
+    return x.tagged(plain.layout)
+
+
+def _agrees(plain: Value, weight: np.ndarray) -> bool:
+    if plain.meta.shape != weight.shape:
+        return False
+    return plain.const is None or np.allclose(plain.const.numpy(), weight, 1e-5, 1e-6 * np.abs(weight).max())

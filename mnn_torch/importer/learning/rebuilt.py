@@ -1,7 +1,7 @@
 """Weights that a file keeps as integers, and turns into floats with ops of its own.
 
-Such a chain is a Const, a cast, an optional shift, a scaling and another optional shift. In an embedding
-a Gather comes first, and the arithmetic is done on the rows that it picked.
+Such a chain is a Const, a cast, an optional shift, a scaling and another optional shift, with any
+reshapes before the scaling. In an embedding a Gather comes first, and the rest is done on its rows.
 """
 
 import contextlib
@@ -10,37 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from ...format.blobs import blob_array
 from ...format.errors import MNNError
-from ...format.schema import Axis, Blob, CastParam, DataFormat, DataType, Op, OpType, TensorConvertInfo
-from ...format.schema import BinaryOpOperation as Binary
+from ...format.schema import Blob, CastParam, DataFormat, DataType, Op, OpType, TensorConvertInfo
 from ...graph.origins import Origin
 from ...graph.traits import Trait, has
-from .. import probe
-from ..quantized.casts import scale_and_zero
-from ..values import Value
 from . import roles, tables
-from .uses import SCALINGS, SHIFTS, Uses, operation, other_operand
+from .steps import BYTES, FLOATS, Step, arithmetic, dequantizing, move, picks_rows
+from .uses import SCALINGS, SHIFTS, Uses, operation
 
-_BYTES = (DataType.DT_INT8, DataType.DT_UINT8)
-_FLOATS = (DataType.DT_FLOAT, DataType.DT_HALF, DataType.DT_DOUBLE)
-_GATHERS = (OpType.Gather, OpType.GatherV2)
 _WEIGHING = (OpType.MatMul, OpType.BatchMatMul, OpType.LSTM, OpType.RNN, OpType.RNNSequenceGRU)
-_ARITHMETIC = {Binary.ADD: np.add, Binary.SUB: np.subtract, Binary.MUL: np.multiply}
 _LONGEST, _MOST_READERS = 12, 8
-
-
-@dataclass(frozen=True)
-class Step:
-    """Arithmetic with a number, or with an array that broadcasts against the weight."""
-
-    operation: Binary
-    operand: np.ndarray
-    is_reversed: bool = False
-    const: int | None = None
-    """The position of the Const that holds the operand."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +31,6 @@ class Chain:
     codes: int
     ops: tuple[int, ...]
     gather: int | None
-    shape: tuple[int, ...]
     steps: tuple[Step, ...]
     is_nhwc: bool
     is_table: bool = False
@@ -64,12 +44,10 @@ class Chain:
     @np.errstate(all="ignore")
     def apply(self, codes: np.ndarray, operands: Mapping[int | None, np.ndarray] | None = None) -> np.ndarray:
         """The weight that ``codes`` stand for. ``operands`` take the place of some Consts."""
-        weight = codes.astype(np.float32).reshape(self.shape)
+        weight = codes.astype(np.float32)
         for step in self.steps:
-            operand = (operands or {}).get(step.const, step.operand).reshape(step.operand.shape)
-            left, right = (operand, weight) if step.is_reversed else (weight, operand)
-            _ARITHMETIC.get(step.operation, np.divide)(left, right, out=weight)
-        return weight
+            weight = step.apply(weight, (operands or {}).get(step.const))
+        return np.ascontiguousarray(weight)
 
     def weight(self, uses: Uses) -> np.ndarray:
         return self.apply(blob_array(uses.ops[self.codes].main))
@@ -83,7 +61,7 @@ def find_chains(uses: Uses) -> dict[int, Chain]:
         p = op.main
         if op.type != OpType.Const or not isinstance(p, Blob) or len(op.output_indexes) != 1:
             continue
-        if p.data_type in _BYTES or (p.data_type == DataType.DT_INT32 and len(p.int32s) > 1):
+        if p.data_type in BYTES or (p.data_type == DataType.DT_INT32 and len(p.int32s) > 1):
             chains |= {chain.ops[-1]: chain for chain in _chains_from(uses, position, quantised)}
     return chains
 
@@ -110,7 +88,7 @@ def _chains_from(uses: Uses, codes: int, quantised: set[int]) -> list[Chain]:
     if len(dense) == len(chains):
         return dense
     # A table takes the place of its integers, so all their readers have to mean the same by them.
-    forms = {(x.shape, *((y.operation, y.is_reversed, y.operand.tobytes()) for y in x.steps)) for x in chains}
+    forms = {tuple((y.operation, y.is_reversed, y.operand.tobytes()) for y in x.steps) for x in chains}
     return (
         [replace(x, is_table=True) for x in chains]
         if (len(chains), len(forms)) == (len(readers), 1)
@@ -124,11 +102,11 @@ def is_weight(uses: Uses, chain: Chain, weight: np.ndarray) -> bool:
     if weight.size < 2 or not np.isfinite(weight).all():
         return False
     marks = uses.marks(uses.ops[chain.origin])
-    if marks & {"trains", "fixed"} or (chain.is_table and codes.data_type in _BYTES):
+    if marks & {"trains", "fixed"} or (chain.is_table and codes.data_type in BYTES):
         return True
     readers = [reader for reader, _ in uses.consumers(uses.ops[chain.ops[-1]])]
     multiplied = any(has(op.type, Trait.CONVOLVES) or op.type in _WEIGHING for op in readers)
-    if codes.data_type in _BYTES and multiplied:
+    if codes.data_type in BYTES and multiplied:
         return True
     return bool(weight.min() < weight.max()) and roles.looks_learned(weight) and not tables.is_table(weight)
 
@@ -148,93 +126,44 @@ def _path(uses: Uses, tensor: int, position: int) -> Iterator[tuple[int, Op, int
 
 def _follow(uses: Uses, codes: int, start: int) -> Chain | None:
     const = uses.ops[codes]
-    shape, is_nhwc = tuple(const.main.dims), const.main.data_format == DataFormat.NHWC
-    found, gather, is_float = None, None, False
+    like, is_nhwc = np.broadcast_to(0, const.main.dims), const.main.data_format == DataFormat.NHWC
+    found, gather, kind = None, None, const.main.data_type
     passed: list[int] = []
     steps: list[Step] = []
     for position, op, tensor in _path(uses, const.output_indexes[0], start):
         p, scaled = op.main, any(step.operation in SCALINGS for step in steps)
         passed.append(position)
-        if operation(op) in (*SHIFTS, *SCALINGS) and not p.activation_type:
-            step = _step(uses, op, tensor, shape, gather)
-            if step is None or (step.operation in SCALINGS and (scaled or not is_float)):
+        if operation(op) in (*SHIFTS, *SCALINGS) and not p.activation_type and kind not in BYTES:
+            step = arithmetic(uses, op, tensor, like.shape, None if gather is None else uses.ops[gather])
+            if step is None or (step.operation in SCALINGS and (scaled or kind not in FLOATS)):
                 break
-            if scaled and gather is not None and step.operand.ndim == 1 and step.operand.size > 1:
+            if scaled and gather is not None and step.operand.ndim == 1:
                 break  # A number for each feature is the next layer's.
             steps.append(step)
         elif op.input_indexes[0] != tensor or scaled:
             break
-        elif op.type == OpType.Cast and isinstance(p, CastParam) and not is_float:
-            if not (is_float := p.dst_t in _FLOATS) and p.dst_t != DataType.DT_INT32:
+        elif op.type == OpType.Cast and isinstance(p, CastParam) and kind not in FLOATS:
+            if (kind := p.dst_t) not in (*FLOATS, DataType.DT_INT32):
                 break
-        elif op.type == OpType.Int8ToFloat and not steps and not is_float and len(passed) > 1:
+        elif op.type == OpType.Int8ToFloat and kind in BYTES and len(passed) > 1:
             # Straight after its Const it is a QuantizedConstant, which stays on its grid.
-            steps = _dequantizing(op, const.main, shape, is_nhwc, gather is not None)
-            return Chain(codes, tuple(passed), gather, shape, tuple(steps), is_nhwc)
-        elif op.type in _GATHERS and len(passed) == 1 and len(shape) == 2 and _picks_rows(uses, op):
+            steps += dequantizing(op, const.main, like.shape, is_nhwc, gather is not None)
+            return Chain(codes, tuple(passed), gather, tuple(steps), is_nhwc)
+        elif len(passed) == 1 and like.ndim == 2 and picks_rows(uses, op):
             gather = position
         elif op.type == OpType.ConvertTensor and isinstance(p, TensorConvertInfo):
-            if (p.dest == DataFormat.NHWC) != is_nhwc and (gather is not None or len(shape) > 2):
+            if (p.dest == DataFormat.NHWC) != is_nhwc and (gather is not None or like.ndim > 2):
                 break
             is_nhwc = p.dest == DataFormat.NHWC
             continue
-        elif op.type == OpType.Reshape and gather is None and not steps and not is_nhwc:
-            given = uses.stored(op.input_indexes[-1]) if len(op.input_indexes) > 1 else None
-            dims = blob_array(given.main).ravel().tolist() if given else p.dims
-            shape = np.broadcast_to(0, shape).reshape(dims).shape
+        elif gather is None and (step := move(uses, op, like.shape)):
+            like = step.apply(like)
+            steps.append(step)
             continue
         else:
             break
-        if is_float:
-            found = Chain(codes, tuple(passed), gather, shape, tuple(steps), is_nhwc)
+        if kind in FLOATS:
+            found = Chain(codes, tuple(passed), gather, tuple(steps), is_nhwc)
         if scaled:
             break
     return found
-
-
-def _picks_rows(uses: Uses, op: Op) -> bool:
-    """Whether a Gather looks the model's input up along axis 0."""
-    if len(op.input_indexes) < 2 or op.input_indexes[1] not in uses.varying:
-        return False
-    if isinstance(op.main, Axis):
-        return op.main.axis == 0
-    axis = [uses.stored(tensor) for tensor in op.input_indexes[2:3]]
-    return all(const is not None and not blob_array(const.main).any() for const in axis)
-
-
-def _step(uses: Uses, op: Op, tensor: int, shape: tuple[int, ...], gather: int | None) -> Step | None:
-    """The arithmetic of a BinaryOp, if its other operand is stored, or is looked up beside the rows."""
-    source, reshaped = uses.writer(other_operand(op, tensor)), False
-    for _ in range(4):
-        if source.type == OpType.Cast or has(source.type, Trait.RESHAPES):
-            reshaped |= source.type != OpType.Cast
-            source = uses.writer(source.input_indexes[0])
-    by_row = gather is not None and source.type in _GATHERS and _picks_rows(uses, source)
-    if by_row and source.input_indexes[1] == uses.ops[gather].input_indexes[1]:  # type: ignore[index]
-        source = uses.writer(source.input_indexes[0])
-    if source.type != OpType.Const or not isinstance(source.main, Blob):
-        return None
-    operand = blob_array(source.main).astype(np.float32)
-    if by_row:
-        if operand.shape != ((shape[0],) if reshaped else (shape[0], 1)):
-            return None
-        operand = operand.reshape(-1, 1)
-    elif operand.size > 1 and (reshaped or (gather is not None and operand.shape != shape[1:])):
-        return None
-    elif gather is not None:
-        operand = operand.squeeze()
-    is_reversed, kind = op.input_indexes[0] != tensor, op.main.op_type
-    fits = np.broadcast_shapes(operand.shape, shape) == shape
-    is_whole = kind in SHIFTS and operand.size == np.prod(shape)  # Then it is another weight.
-    if not fits or is_whole or (is_reversed and kind in SCALINGS and kind != Binary.MUL):
-        return None
-    return Step(kind, operand, is_reversed, uses.writers[source.output_indexes[0]])
-
-
-def _dequantizing(op: Op, codes: Blob, shape: tuple[int, ...], is_nhwc: bool, on_rows: bool) -> list[Step]:
-    dtype = torch.uint8 if codes.data_type == DataType.DT_UINT8 else torch.int8
-    like = Value(probe.meta(shape, dtype), "NHWC" if is_nhwc else "NCHW", exact=not on_rows)
-    scale, zero = (x.numpy() for x in scale_and_zero(op.main, like))
-    if codes.data_type not in _BYTES or (on_rows and scale.size + zero.size > 2):
-        raise ValueError("not a weight")
-    return [Step(Binary.SUB, zero), Step(Binary.MUL, scale)]

@@ -6,7 +6,7 @@ import torch
 
 import mnn_torch
 from mnn_torch.format import open_model, read
-from mnn_torch.format.schema import LSTM, MatMul, OpType
+from mnn_torch.format.schema import LSTM, DataFormat, MatMul, OpType, Permute, Reshape, SqueezeParam
 from tests.importer.learning.nets import codes, dequantised, embedding, noise, stepped, to_float, training
 from tests.support import oracle
 from tests.support.checks import assert_matches
@@ -45,6 +45,26 @@ def test_a_rebuilt_matrix_trains_and_is_saved(weights, tmp_path):
     assert open_model(path).net == read(product())
     assert_saves(stepped(model, X), X, path, weights)
     assert any(op.type == OpType.Cast for op in open_model(path).net.oplists) == (weights == "original")
+
+
+@each_storage
+def test_blocks_that_are_transposed_and_reshaped_on_the_way(weights, tmp_path):
+    graph = Graph()
+    x, q = graph.input("x", (1, 6)), graph.const(codes(4, 6, dtype=np.uint8))
+    w = binary(
+        graph, "SUB", graph.op(OpType.Permute, Permute(dims=(1, 0)), to_float(graph, q)), graph.const(128.0)
+    )
+    w = graph.op(OpType.Reshape, Reshape(dims=(2, 3, 4), dim_type=DataFormat.NCHW), w)
+    scales = graph.op(
+        OpType.Unsqueeze, SqueezeParam(squeeze_dims=(1,)), graph.const(0.01 + np.abs(noise(2, 4)) / 100)
+    )
+    w = graph.op(
+        OpType.Reshape, Reshape(dims=(6, 4), dim_type=DataFormat.NCHW), binary(graph, "MUL", w, scales)
+    )
+    model = mnn_torch.load(file := graph.file(graph.op(OpType.MatMul, MatMul(), x, w)))
+    assert [weight.shape for weight in model.parameters()] == [(2, 3, 4)]
+    assert_matches(model(X), oracle.run(file, {"x": X}), 1e-6)
+    assert_saves(stepped(model, X), X, tmp_path / "m.mnn", weights)
 
 
 def test_the_weights_of_a_recurrent_layer_train():

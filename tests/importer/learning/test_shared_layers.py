@@ -54,6 +54,19 @@ def test_training_follows_the_source_model(tmp_path):
         assert sum(x.numel() for x in other.parameters()) == count
 
 
+def test_one_layer_that_a_list_holds_twice(tmp_path):
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Sequential(nn.Conv2d(3, 3, 1), nn.Tanh())] * 3)
+
+        def forward(self, x):
+            return nn.Sequential(*self.layers)(x)
+
+    model = mnn_torch.load(oracle.convert_torch(Stack(), {"x": X}, tmp_path / "m.mnn"))
+    assert (len(model.state_dict()), len(list(model.parameters()))) == (6, 2)
+
+
 def test_layers_that_start_from_zeros_stay_apart():
     model = mnn_torch.load(twice(np.zeros((3, 3, 1, 1))))
     assert model.a.weight is not model.b.weight
