@@ -121,6 +121,8 @@ class Model(Program):
     def _run(self, *inputs: Tensor) -> Outputs:
         if not inputs or not all([tracing.is_eager(x) for x in inputs]):  # noqa: C419
             return self.run_graph(*inputs)
+        if "_is_replica" in vars(self):  # DataParallel's lasts one call, and the shortcut is its original's.
+            return self.run_graph(*inputs)
         on_cpu = inputs[0].is_cpu
         if (shortcut := self._shortcut) is None or not shortcut.is_current(on_cpu):
             shortcut = type(self)._shortcut = Shortcut(self, on_cpu)
