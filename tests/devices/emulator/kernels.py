@@ -39,8 +39,10 @@ def _run(op, name, *args, **kwargs):
     args, kwargs = tree_map_only(torch.Tensor, lambda x: hosts[id(x)], (args, kwargs))
     if kwargs.get("device") is not None:
         kwargs["device"] = HOST
-    if op is torch.ops.aten.remainder.Tensor:  # A number that C++ wrapped reaches Python unwrapped.
-        args = args[0], torch.as_tensor(args[1])
+    if op._overloadname == "Tensor" and not torch._C._should_allow_numbers_as_tensors(name):
+        # A number that C++ wrapped in a tensor reaches Python unwrapped.
+        kinds = [str(argument.type) for argument in op._schema.arguments]
+        args = [torch.as_tensor(x) if kind == "Tensor" else x for x, kind in zip(args, kinds, strict=False)]
     result = function(*args, **kwargs)
     graphs.note(name, functools.partial(function, *args, **kwargs), result)
 

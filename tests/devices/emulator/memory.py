@@ -67,3 +67,8 @@ def _clone(storage, clone=torch.UntypedStorage.clone):
 
 
 torch.UntypedStorage.clone = _clone
+
+# So that ``module.to`` keeps each parameter's identity, and with it tied weights, as it does for a GPU.
+_library = torch.library.Library("aten", "IMPL")
+for _key in ("PrivateUse1", "AutogradPrivateUse1"):
+    _library.impl("_has_compatible_shallow_copy_type", lambda x, y: not (x.is_meta or y.is_meta), _key)
