@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint gpu
 
 demo: $(VENV)/.base
 	$(BIN)/mnn-torch demo
@@ -14,6 +14,9 @@ test: lint
 quick: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto -m "not slow"
 	$(BIN)/pytest -q -m "not slow" tests/devices
+
+gpu: $(VENV)/.gpu
+	$(BIN)/python -m scripts.gpu_report $(if $(DEVICE),--device $(DEVICE))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,6 +30,10 @@ $(BIN)/python:
 $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e .
 	touch $@
+
+$(VENV)/.gpu: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[gpu]"
+	touch $@ $(VENV)/.base
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
