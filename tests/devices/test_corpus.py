@@ -26,3 +26,16 @@ def test_published_model_matches_the_cpu(name, exact):
             actual = model.to(device).run({key: x.to(device) for key, x in inputs.items()})
             assert all(x.device == device for x in actual.values())
             assert_matches(actual, expected, tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", corpus.CASES or [pytest.param("", marks=corpus.needs_corpus)])
+@torch.no_grad()
+def test_converted_case_matches_its_source(name, exact):
+    file, inputs, expected = corpus.case(name)
+    model = mnn_torch.load(file)
+    for backend in BACKENDS:
+        with second_device(backend) as device:
+            given = {spec.name: torch.tensor(inputs[spec.name]).to(device) for spec in model.input_specs}
+            actual = model.to(device).run(given)
+            assert_matches([actual[key] for key in expected], expected, corpus.CASES[name]["tolerance"])

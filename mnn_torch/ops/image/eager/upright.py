@@ -5,7 +5,7 @@ channels and lays them out. The work is mostly NumPy's, whose calls cost a fract
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Tables(NamedTuple):
     """
 
     box: tuple[slice, ...]
-    padding: list[tuple[slice, ...]]
+    padding: Sequence[tuple[slice, ...]]
     rows: np.ndarray  # (h, 2) source rows
     offsets: np.ndarray  # (2, L) bytes into a source row
     down: np.ndarray  # (h, 1) weights of the lower taps

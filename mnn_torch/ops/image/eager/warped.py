@@ -1,7 +1,7 @@
 """Any matrix and any pixels, with first derivatives."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +20,9 @@ _MOST_UNSURE = 1 / 32  # Past this share of near ties, MNN's own sum is quicker 
 class _Kept(NamedTuple):
     """What the backward pass needs of a piece, so that it reads no pixel again."""
 
-    piece: Piece
-    slopes: tuple[Tensor, ...]
-    """Of the levels, across and down, if the points need a gradient."""
+    across: Tensor | None
+    down: Tensor | None
+    """The slopes of its levels, if the points need a gradient."""
     clamped: Tensor | None
 
 
@@ -38,22 +38,24 @@ def resample(x: Tensor, points: SamplePoints, fill: int, channels: Channels, pla
 class _Resample(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, u: Tensor, v: Tensor, inside: Tensor | None, *options: Any) -> Tensor:
-        ctx.save_for_backward(x, u, v, inside)
         ctx.options = fill, channels, planar = options
         count = len(channels.picks)
         shape = (count, *u.shape[1:]) if planar else (*u.shape[1:], count)
         out = x.new_empty(len(x), *shape, dtype=torch.float32)
         planes, sloped = out.unbind(1 if planar else 3), any(ctx.needs_input_grad[1:3])
-        ctx.kept = _write(x, SamplePoints(u, v, inside), fill, channels, planes, sloped)
+        ctx.pieces = list(pieces(*u.shape))
+        kept = _write(x, SamplePoints(u, v, inside), ctx.pieces, fill, channels, planes, sloped)
+        ctx.save_for_backward(x, u, v, inside, *itertools.chain(*kept))
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, u, v, inside), (fill, channels, planar) = ctx.saved_tensors, ctx.options
+        (x, u, v, inside, *rest), (fill, channels, planar) = ctx.saved_tensors, ctx.options
         points, planes = SamplePoints(u, v, inside), gradient.unbind(1 if planar else 3)
         wanted, higher = ctx.needs_input_grad[:3], torch.is_grad_enabled()
         if not higher and is_eager_on_cpu(gradient):
-            return *_gradients(x, points, channels, planes, ctx.kept, wanted), None, None, None, None
+            kept = zip(ctx.pieces, map(_Kept, rest[::3], rest[1::3], rest[2::3]), strict=True)
+            return *_gradients(x, points, channels, planes, kept, wanted), None, None, None, None
         # A higher derivative, or a batch of gradients: the definition has those.
         with torch.enable_grad():
             levels = sample(x, points, True, fill, False, torch.float32)
@@ -64,17 +66,23 @@ class _Resample(torch.autograd.Function):
 
 
 def _write(
-    x: Tensor, points: SamplePoints, fill: int, channels: Channels, planes: Sequence[Tensor], sloped: bool
+    x: Tensor,
+    points: SamplePoints,
+    parts: Iterable[Piece],
+    fill: int,
+    channels: Channels,
+    planes: Sequence[Tensor],
+    sloped: bool,
 ) -> list[_Kept]:
     """Fill the output's ``planes``, each (N, h, w)."""
     kept, unsure = [], []
-    for piece in pieces(*points.u.shape):
+    for piece in parts:
         images = x[piece[0]]
         index, a, b = locate(images, points, piece)
         left, right = neighbours(images, index)
-        slopes = (torch.lerp(*(right - left).unbind(2), b),) if sloped else ()
+        across = (steps := right - left)[:, :, 0].lerp(steps[:, :, 1], b) if sloped else None
         upper, lower = left.lerp_(right, a.unsqueeze(2)).unbind(2)
-        slopes = (*slopes, lower - upper) if sloped else ()
+        down = lower - upper if sloped else None
         estimate, level = buffer("levels", (2, *upper.shape))
         torch.floor(torch.lerp(upper, lower, b, out=estimate).add_(0.5 + DOUBT), out=level)
 
@@ -82,7 +90,7 @@ def _write(
         if x.is_floating_point() and not 0 <= level.amin() <= level.amax() <= 255:
             clamped = (level < 0) | (level > 255)
             level.clamp_(0, 255)
-        kept.append(_Kept(piece, slopes, clamped))
+        kept.append(_Kept(across, down, clamped))
         if len(near_ties) > _MOST_UNSURE * level.numel():
             part = SamplePoints(points.u[piece], points.v[piece])
             level = sample(images, part, True, fill, False, torch.float32).transpose(1, 2)
@@ -117,13 +125,14 @@ def _gradients(
     points: SamplePoints,
     channels: Channels,
     planes: Sequence[Tensor],
-    kept: Sequence[_Kept],
+    kept: Iterable[tuple[Piece, _Kept]],
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     """Those of the pixels, of ``u`` and of ``v`` that are ``wanted``, from those of the output's planes."""
-    of_pixels = torch.zeros_like(x, dtype=torch.float32) if wanted[0] else None
+    storage = torch.channels_last if x.stride(1) == 1 else torch.contiguous_format
+    of_pixels = torch.zeros_like(x, dtype=torch.float32, memory_format=storage) if wanted[0] else None
     of_points = [points.u.new_empty(points.u.shape) if needed else None for needed in wanted[1:]]
-    for piece, slopes, clamped in kept:
+    for piece, (*slopes, clamped) in kept:
         images, *rest = points.u[piece].shape
         planar, spare = buffer("levels", (2, images, x.shape[1], *rest))
         of_levels = planar.zero_().transpose(1, 2)
@@ -133,12 +142,12 @@ def _gradients(
             of_levels.masked_fill_(~points.inside[piece].unsqueeze(2), 0)
         if clamped is not None:
             of_levels.masked_fill_(clamped, 0)
-        for result, slope in zip(of_points, slopes, strict=False):
-            if result is not None:
+        for result, slope in zip(of_points, slopes, strict=True):
+            if result is not None and slope is not None:
                 torch.sum(torch.mul(slope.transpose(1, 2), planar, out=spare), 1, out=result[piece])
         if of_pixels is not None:
             _spread(planar, spare, locate(x, points, piece), of_pixels[piece[0]])
-    for result, position, size in zip(of_points, points, (x.shape[3], x.shape[2]), strict=False):
+    for result, position, size in zip(of_points, points[:2], (x.shape[3], x.shape[2]), strict=True):
         if result is not None:  # Past the source's edge, and on its last pixel, the level has no slope.
             at = position.detach().numpy()
             np.copyto(result.numpy(), 0, where=(at < 0) | (at >= size - 1))
