@@ -134,7 +134,11 @@ class Builder(Graph):
         ):
             a, b = (self.permute(self.with_rank(x, len(shape)), inverse(order)) for x in (a, b))
             return self.permute(self.binary(name, a, b), order)
-        wires, like = self._operands(a, b, shape, packs=dtype.is_floating_point)
+        if name in _COMPARISONS and a.is_float:
+            # Where it broadcasts anything but one number, MNN compares the bits of floats.
+            wires, like = [self.plain(x if x.numel == 1 else self.expand(x, shape)) for x in (a, b)], None
+        else:
+            wires, like = self._operands(a, b, shape, packs=dtype.is_floating_point)
         table = BinaryOp(op_type=BinaryOpOperation[name])
         layout = (like.shape, stored_type(dtype), like.layout) if like else (shape, stored_type(dtype))
         return Value(shape, dtype, self.add(OpType.BinaryOp, table, wires, *layout))

@@ -100,7 +100,7 @@ def mul(g: Builder, a: Any, b: Any) -> Value:
     return (b.const is not None and scaled(g, a, b.const, None)) or g.wrapped(g.binary("MUL", a, b))
 
 
-@emits(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@emits(prims.div.default, aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(g: Builder, a: Any, b: Any, rounding: str | None = None) -> Value:
     a, b = operands(g, a, b)
     if rounding == "floor" and not a.is_float:

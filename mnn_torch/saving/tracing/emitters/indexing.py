@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....format.schema import Extra, OpType
 from ..builder import Builder
-from ..registry import aten, emits
+from ..registry import aten, emits, rewrites
 from ..values import Size, Value, broadcast_shape, constant
 
 
@@ -48,6 +49,12 @@ def index(g: Builder, x: Value, indices: list[Value | None]) -> Value:
     others = [axis for axis in range(x.rank) if axis not in axes]
     x = g.permute(x, [*others[:first], *axes, *others[first:]])
     return g.gather(g.merge_axes(x, first, first + len(axes)), first, places)
+
+
+@rewrites(aten.masked_select.default)
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
 
 
 def are_adjacent(axes: Sequence[int]) -> bool:

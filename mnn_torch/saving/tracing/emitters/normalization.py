@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .... import ops
 from ....format.schema import LayerNorm, OpType, Scale
@@ -12,7 +13,7 @@ from ..builder import Builder
 from ..folding import scaled
 from ..graph import to_array
 from ..opaque import keeps
-from ..registry import aten, emits
+from ..registry import aten, emits, rewrites
 from ..sizes import floor_divide
 from ..values import Size, Value, is_fixed
 
@@ -50,7 +51,17 @@ def group_norm(
 
 @emits(aten.native_layer_norm.default)
 def layer_norm(g: Builder, x: Value, shape: list[Size], weight: Any, bias: Any, eps: float) -> list[Value]:
-    return [_normalized(g, x, len(shape), weight, bias, eps)]
+    axes = range(x.rank - len(shape), x.rank)
+    mean = g.reduce("MEAN", x, axes)
+    variance = g.reduce("MEAN", g.unary("SQUARE", g.binary("SUB", x, mean)), axes)
+    return [_normalized(g, x, len(shape), weight, bias, eps), mean, g.unary("RSQRT", g.binary("ADD", variance, eps))]
+
+
+@rewrites(aten.instance_norm.default)
+def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own_statistics: bool, *rest: Any) -> Any:
+    if not own_statistics or mean is not None:
+        return ...
+    return torch.group_norm(x, x.shape[1], weight, bias, rest[1])
 
 
 @emits(aten.rms_norm.default)

@@ -15,11 +15,12 @@ from ....support.tracing import is_static
 from ..builder import Builder
 from ..opaque import keeps
 from ..registry import aten, emits, rewrites
-from ..values import Size, Unsupported, Value, constant, is_fixed
+from ..values import Size, Value, constant, is_fixed
 from .pooling import along
 
 _TYPES = {mode: number for number, mode in MODES.items()}
 _CTMS = {name: ctm for ctm, name in COORDINATES.items()}
+_BICUBIC = 2
 _NEAREST = (aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
 _EXACT = (aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d)
 _LINEAR = (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
@@ -103,15 +104,21 @@ def upsample(g: Builder, x: Value, sizes: list[Size] | None, *rest: Any) -> Valu
     return y
 
 
-@rewrites(aten.grid_sampler_2d.default)
-def _sampled_by_gathers(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
-    """MNN has neither bicubic nor reflection, and rounds halves up."""
-    return NotImplemented if mode == 0 and padding < 2 else ...
+@rewrites(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def _bilinear_sampling(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    """MNN has neither bicubic nor reflection, and its nearest rounds halves up."""
+    if mode == _BICUBIC:
+        return ...
+    if padding == BorderMode.REFLECTION:
+        return aten.grid_sampler(x, ((grid - 1) % 4 - 2).abs() - 1, mode, 1, align_corners)
+    if mode == SampleMode.BILINEAR:
+        return NotImplemented
+    sizes = torch.stack([grid.new_full((), size) for size in x.shape[:1:-1]])
+    pixels = (grid + 1) / 2 * (sizes - 1) if align_corners else ((grid + 1) * sizes - 1) / 2
+    return aten.grid_sampler(x, (2 * pixels.round() + 1) / sizes - 1, 0, padding, False)
 
 
 @emits(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(g: Builder, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    if mode or padding == 2:
-        raise Unsupported("with nearest or reflection")
-    table = GridSample(SampleMode.BILINEAR, BorderMode(padding), align_corners)
+    table = GridSample(SampleMode(mode), BorderMode(padding), align_corners)
     return g.image_op(OpType.GridSample, table, x, g.out.shape, g.plain(grid))

@@ -47,6 +47,8 @@ def diagonal_scatter(x: Tensor, part: Tensor, offset: int, first: int, second: i
 
 @emits(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(g: Builder, x: Value, indices: list[Value | None], updates: Value, accumulate: bool) -> Value:
+    if accumulate and not x.is_float:  # MNN combines updates as floats, whatever their type.
+        return index_put(g, g.cast(x, torch.float32), indices, updates, True)
     updates = g.cast(updates, x.dtype)
     given = [(axis, item) for axis, item in enumerate(indices) if item is not None]
     if len(given) == 1 and given[0][1].dtype == torch.bool and updates.numel == 1:
@@ -81,6 +83,8 @@ def index_put(g: Builder, x: Value, indices: list[Value | None], updates: Value,
 def scatter(g: Builder, x: Value, dim: int, indices: Value, source: Any, reduce: str | None = None) -> Value:
     if indices.numel == 0:
         return x
+    if reduce and not x.is_float:
+        return scatter(g, g.cast(x, torch.float32), dim, indices, source, reduce)
     axis, rank = x.axis(dim), max(x.rank, 1)
     x, indices, source = (g.with_rank(item, rank) for item in (x, indices, g.value(source, x.dtype)))
     for other, size in enumerate(indices.shape):
