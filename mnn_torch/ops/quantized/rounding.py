@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...support.gradients import straight_through
 from ...support.sizes import fixed_float32
+from ...support.substitutes import substituted
 from ...support.tracing import is_eager, is_frozen
 
 Rounding = Literal["away", "even", "trunc", "floor"]
@@ -95,6 +96,8 @@ def fake_quantize(
     >>> fake_quantize(torch.tensor([-0.25, 0.3, 99.0]), 0.5, 0, -127, 127).tolist()
     [-0.5, 0.5, 63.5]
     """
+    if (whole := substituted(fake_quantize, x, Grid(scale, zero, low, high), rounding)) is not None:
+        return whole
     codes = round_through_(shift_(x.float() * reciprocal(scale), zero), rounding, low, high)
     return scale_(shift_(codes, -zero), scale).to(x.dtype)
 

@@ -1,6 +1,6 @@
 """Saving any module, by tracing it with ``torch.export`` and writing an op for each of its own."""
 
-import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,9 +15,11 @@ from ..packing import Packed, pack
 from ..report import SaveReport
 from ..storage import Storages
 from .capture import capture
-from .check import Mismatch, check, trials
+from .check import Mismatch, check
+from .conditions import described, input_sizes, is_met
 from .imports import copyable, copying, imported_models
 from .registry import SUBSTITUTES
+from .trials import trials
 from .writing import write_net
 
 
@@ -52,12 +54,25 @@ def _write(
     outputs = flat.output_names()
     with copying(copied):
         captured = capture(flat, SUBSTITUTES)
-    packed = pack(write_net(flat, captured, outputs)[0], side_file)
-    runs = trials(flat, captured.program)
-    check(packed, runs, INT8_TOLERANCE if rounds_activations(flat) else TOLERANCE)
-    if weights is None:
-        return packed, SaveReport(name, packed.size, (), 0.0)
-    # Only an exact file can be told from a wrong one, so the rounded one is written second.
-    net, rounded = write_net(flat, captured, outputs, weights)
-    packed = pack(net, side_file)
-    return packed, SaveReport(name, packed.size, tuple(rounded), check(packed, runs[:1], math.inf))
+    tolerance = INT8_TOLERANCE if rounds_activations(flat) else TOLERANCE
+    conditions = [condition for condition, matters in captured.assumptions.items() if matters]
+    while True:
+        packed = pack(write_net(flat, captured, outputs, conditions)[0], side_file)
+        runs = trials(flat, captured.program, conditions)
+        try:
+            check(packed, runs, tolerance)
+            break
+        except Mismatch as mismatch:
+            sizes = mismatch.trial and mismatch.trial.sizes
+            if not sizes or not (broken := [x for x in captured.assumptions if not is_met(x, sizes)]):
+                raise
+            conditions += broken
+    rounded, error = [], 0.0
+    if weights is not None:
+        # Only an exact file can be told from a wrong one, so the rounded one is written second.
+        net, rounded = write_net(flat, captured, outputs, conditions, weights)
+        packed = pack(net, side_file)
+        error = check(packed, runs[:1], sys.float_info.max)
+    free = input_sizes(captured.program, len(flat.examples))
+    limits = tuple(described(condition, free, flat.input_names) for condition in conditions)
+    return packed, SaveReport(name, packed.size, tuple(rounded), error, conditions=limits)

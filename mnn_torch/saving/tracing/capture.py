@@ -16,6 +16,7 @@ from ...checking.signature import Flattened
 from ...checking.trials import resized, runs
 from ...format.errors import MNNError
 from ...support.substitutes import Substitutes, substituting
+from .conditions import Condition, assumptions, watching
 from .emitters.recurrent import KERNELS
 from .opaque import Call, recording
 from .registry import EMITTERS, REWRITES, by_position
@@ -24,11 +25,13 @@ from .registry import EMITTERS, REWRITES, by_position
 class Capture(NamedTuple):
     program: ExportedProgram
     calls: list[Call]
+    assumptions: dict[Condition, bool]
 
 
 def capture(module: Flattened, substitutes: Substitutes) -> Capture:
     """Export ``module`` for its own examples and free sizes."""
     calls: list[Call] = []
+    decisions: list[Condition] = []
     with (
         quiet(),
         explained(MNNError, "torch.export cannot trace it"),
@@ -36,21 +39,22 @@ def capture(module: Flattened, substitutes: Substitutes) -> Capture:
         substituting(substitutes),
     ):
         with mock.patch.multiple(torch._VF, create=True, **KERNELS), mock.patch.multiple(torch, **KERNELS):
-            program = _export(module)
+            program = _export(module, decisions)
         program = program.run_decompositions(_decompositions())
     for output in program.graph_signature.output_specs:
         if output.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
             name = str(output.target).removeprefix("module.")
             raise MNNError(f"it changes '{name}' as it runs, and a file keeps nothing between calls")
-    return Capture(program, calls)
+    return Capture(program, calls, assumptions(program, len(module.examples), decisions))
 
 
-def _export(module: Flattened) -> ExportedProgram:
+def _export(module: Flattened, decisions: list[Condition]) -> ExportedProgram:
     inputs = _traceable(module)
 
     def export(free: list[dict[int, Any]]) -> ExportedProgram:
         shapes = (tuple(free),) if any(free) else None
-        return torch.export.export(module, tuple(map(Tensor.clone, inputs)), dynamic_shapes=shapes)
+        with watching(decisions):
+            return torch.export.export(module, tuple(map(Tensor.clone, inputs)), dynamic_shapes=shapes)
 
     try:
         return export(module.free)

@@ -1,6 +1,7 @@
 """From a captured program to a net."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -11,6 +12,7 @@ from ..storage import Storages
 from .assemble import assemble
 from .builder import Builder
 from .capture import Capture
+from .conditions import Condition, tested
 from .encodings import Encodings
 from .graph import Job
 from .imports import imported_models
@@ -19,13 +21,18 @@ from .walk import Walk, describe
 
 
 def write_net(
-    module: Flattened, captured: Capture, output_names: Sequence[str], storage: Storages = None
+    module: Flattened,
+    captured: Capture,
+    output_names: Sequence[str],
+    conditions: Sequence[Condition] = (),
+    storage: Storages = None,
 ) -> tuple[Net, list[SavedWeight]]:
-    """The net, and the weights that ``storage`` rounds."""
+    """The net, which fails unless its sizes meet ``conditions``, and the weights that ``storage`` rounds."""
     program, signature = captured.program, captured.program.graph_signature
     g = Builder(Job(Encodings(model.source.net for model in imported_models(module).values()), storage))
     stored, names = {**program.state_dict, **program.constants}, iter(module.input_names)
-    arguments, inputs = [], {}
+    arguments: list[Any] = []
+    inputs = {}
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind != InputKind.USER_INPUT:
             arguments.append(constant(stored[spec.target].detach()) if spec.target in stored else None)
@@ -34,6 +41,7 @@ def write_net(
         inputs[next(names)] = wire = g.input(like.shape, like.dtype)
         arguments.append(x := Value(like.shape, like.dtype, wire))
         g.sizes.learn(x)
+    arguments[-len(inputs) :] = [tested(g, x, conditions) for x in arguments[-len(inputs) :]]
     leaves = {name for name, part in module.module.named_modules() if not any(True for _ in part.children())}
     results = Walk(captured.calls, leaves).run(g, program.graph_module, arguments)
     kinds = (spec.kind for spec in signature.output_specs)

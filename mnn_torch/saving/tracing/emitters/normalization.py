@@ -54,11 +54,17 @@ def layer_norm(g: Builder, x: Value, shape: list[Size], weight: Any, bias: Any, 
     axes = range(x.rank - len(shape), x.rank)
     mean = g.reduce("MEAN", x, axes)
     variance = g.reduce("MEAN", g.unary("SQUARE", g.binary("SUB", x, mean)), axes)
-    return [_normalized(g, x, len(shape), weight, bias, eps), mean, g.unary("RSQRT", g.binary("ADD", variance, eps))]
+    return [
+        _normalized(g, x, len(shape), weight, bias, eps),
+        mean,
+        g.unary("RSQRT", g.binary("ADD", variance, eps)),
+    ]
 
 
 @rewrites(aten.instance_norm.default)
-def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own_statistics: bool, *rest: Any) -> Any:
+def instance_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own_statistics: bool, *rest: Any
+) -> Any:
     if not own_statistics or mean is not None:
         return ...
     return torch.group_norm(x, x.shape[1], weight, bias, rest[1])
