@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...support.devices import divide, without_autocast
 from ...support.sizes import fixed_float32
+from ...support.substitutes import substituted
 from ...support.tracing import exporting_onnx
 from .rounding import Float32Buffers, Grid, round_through_, scale_, shift_, to_steps
 
@@ -89,6 +90,8 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
         return Integers(weight, scale, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (whole := substituted(Int8Conv2d, self, x)) is not None:
+            return whole
         grid = self.output_grid
         with without_autocast(x):
             steps = x.float() if self.form == "integer_bias" else to_steps(x, self.input_grid.scale)

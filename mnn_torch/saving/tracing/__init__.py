@@ -75,4 +75,4 @@ def _write(
         error = check(packed, runs[:1], sys.float_info.max)
     free = input_sizes(captured.program, len(flat.examples))
     limits = tuple(described(condition, free, flat.input_names) for condition in conditions)
-    return packed, SaveReport(name, packed.size, tuple(rounded), error, conditions=limits)
+    return packed, SaveReport(name, packed.size, tuple(rounded), error)

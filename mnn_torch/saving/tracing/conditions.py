@@ -73,7 +73,7 @@ def assumptions(
     if not symbols:
         return {}
     shapes = program.graph.find_nodes(op="placeholder")[-1].meta["val"].fake_mode.shape_env
-    found = {}
+    found = {sympy.Ge(symbol, 2, evaluate=False): False for symbol in symbols}  # As every trace does.
     for own, condition in [
         *((False, guard.expr) for guard in shapes.guards),
         *((True, x) for x in decisions),

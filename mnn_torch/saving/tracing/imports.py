@@ -61,20 +61,12 @@ def _traced(name: str, model: Model, *given: Any) -> Any:
         as_it_stands = model.batching == BatchPlan() or all(
             not x.ndim or known(x.shape[0] == s[0]) for x, s in pairs
         )
-        if as_it_stands and (results := whole(_copy, _shapes, name, _Held(model), inputs)) is not None:
+        if as_it_stands and (results := whole(_copy, _shapes, name, model, inputs)) is not None:
             return results
     return Model._forward(model, *given)
 
 
-class _Held:
-    """A model with its real weights, which the tracer replaces while it runs."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-
-
-def _shapes(name: str, held: _Held, inputs: list[Tensor]) -> Any:
-    model = held.model
+def _shapes(name: str, model: Model, inputs: list[Tensor]) -> Any:
     specs = zip(inputs, model.input_specs, strict=True)
     as_stored = all(known(n == m) for x, spec in specs for n, m in zip(x.shape, spec.shape, strict=True))
     if as_stored and all(-1 not in spec.shape for spec in model.output_specs):
@@ -82,8 +74,7 @@ def _shapes(name: str, held: _Held, inputs: list[Tensor]) -> Any:
     return Model._forward(model, *inputs)
 
 
-def _copy(g: Builder, name: str, held: _Held, inputs: list[Value]) -> list[Value]:
-    model = held.model
+def _copy(g: Builder, name: str, model: Model, inputs: list[Value]) -> list[Value]:
     net = updated_net(model, check_edits(model), _inside(g.job.storage, name))
     renamed = {
         graph.name: f"{graph.name}_{len(g.job.subgraphs)}" for graph in net.subgraphs if g.job.subgraphs

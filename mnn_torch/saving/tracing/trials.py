@@ -62,10 +62,7 @@ def _other_sizes(program: ExportedProgram, free: dict[tuple[int, int], Size]) ->
         }
 
     # Tracing passes over sizes of 1. Halving and doubling keep whatever divides a size, or nearly.
-    ones = [
-        dict.fromkeys(axes, 1),
-        {symbol: 1 if axis == 0 else traced[symbol] for symbol, axis in axes.items()},
-    ]
+    ones = [{x: 1 if (axis == 0) == first else traced[x] for x, axis in axes.items()} for first in (True, False)]
     for values in (
         each(RESIZINGS[1]),
         *ones,

@@ -1,5 +1,6 @@
 """Architectures from ``transformers``, small and with random weights."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -74,7 +75,7 @@ class Architecture(NamedTuple):
         # The library's own small weights would let the residual paths hide a wrong layer.
         with torch.no_grad():
             for weight in model.parameters():
-                fan_in = weight[0].numel() if weight.ndim > 1 else 0
+                fan_in = math.prod(weight.shape[1:]) if weight.ndim > 1 else 0
                 weight.normal_(0, fan_in**-0.5) if fan_in else weight.add_(torch.randn_like(weight) * 0.1)
         return model
 
@@ -126,7 +127,7 @@ ARCHITECTURES = [
     _vision("SwinModel", embed_dim=8, image_size=32, depths=[2, 1], num_heads=[2, 2], window_size=4),
     _fixed("Swinv2Model", image, embed_dim=8, image_size=32, depths=[2, 1], num_heads=[2, 2], window_size=4),
     _fixed("LevitModel", image_size=64, hidden_sizes=[16, 32, 48], depths=[1] * 3, key_dim=[8] * 3),
-    _fixed("CvtModel", embed_dim=[8, 12, 24], depth=[1, 1, 1]),
+    _fixed("CvtModel", embed_dim=[8, 12, 24], depth=[1, 2, 3]),
     _fixed("MobileViTModel", hidden_sizes=[8] * 3, neck_hidden_sizes=[8] * 7),
     _text("BertModel", **TEXT),
     _one_text("RobertaModel", **TEXT),
@@ -157,7 +158,7 @@ ARCHITECTURES = [
     _fixed("YolosForObjectDetection", **PATCHES | {"image_size": [32, 48], "num_detection_tokens": 5}),
     _convolutional("DetrForObjectDetection", resnet=True, num_queries=5, **SEQ2SEQ),
     _fixed("ConditionalDetrForObjectDetection", resnet=True, num_queries=5, **SEQ2SEQ),
-    _fixed("DeformableDetrForObjectDetection", resnet=True, num_queries=5, **SEQ2SEQ),
+    _fixed("DeformableDetrModel", resnet=True, num_queries=5, **SEQ2SEQ),
     _convolutional("SegformerForSemanticSegmentation", num_attention_heads=[1, 2, 2, 4], **STAGES),
     _fixed("MobileNetV2ForSemanticSegmentation", depth_multiplier=0.25, output_stride=8),
     _fixed(
