@@ -1,16 +1,19 @@
 """Saving any module, by tracing it with ``torch.export`` and writing an op for each of its own."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from ... import ops
 from ...checking.metrics import rounds_activations
 from ...checking.precision import full_precision
 from ...checking.signature import Flattened, for_inference
-from ...checking.trials import INT8_TOLERANCE, TOLERANCE
+from ...format.errors import MNNError
 from ...model.module import Model
+from ...support.substitutes import substituting
 from ..packing import Packed, pack
 from ..report import SaveReport
 from ..storage import Storages
@@ -42,10 +45,10 @@ def trace(
         try:
             return _write(flat, name, models, weights, side_file)
         except Mismatch:
-            if not models:
-                raise
-        # Their files may use a form that MNN gets wrong.
-        return _write(flat, name, {}, weights, side_file)
+            if models:  # Their files may use a form that MNN gets wrong.
+                with contextlib.suppress(MNNError):
+                    return _write(flat, name, {}, weights, side_file)
+            raise
 
 
 def _write(
@@ -54,13 +57,14 @@ def _write(
     outputs = flat.output_names()
     with copying(copied):
         captured = capture(flat, SUBSTITUTES)
-    tolerance = INT8_TOLERANCE if rounds_activations(flat) else TOLERANCE
     conditions = [condition for condition, matters in captured.assumptions.items() if matters]
     while True:
         packed = pack(write_net(flat, captured, outputs, conditions)[0], side_file)
-        runs = trials(flat, captured.program, conditions)
+        # A level that is rounded the other way would swamp the tolerance.
+        with substituting({ops.image_process: SUBSTITUTES[ops.image_process]}):
+            runs = trials(flat, captured.program, conditions)
         try:
-            check(packed, runs, tolerance)
+            check(packed, runs, in_int8=rounds_activations(flat))
             break
         except Mismatch as mismatch:
             sizes = mismatch.trial and mismatch.trial.sizes
@@ -72,7 +76,7 @@ def _write(
         # Only an exact file can be told from a wrong one, so the rounded one is written second.
         net, rounded = write_net(flat, captured, outputs, conditions, weights)
         packed = pack(net, side_file)
-        error = check(packed, runs[:1], sys.float_info.max)
+        error = check(packed, runs[:1], tolerance=sys.float_info.max)
     free = input_sizes(captured.program, len(flat.examples))
     limits = tuple(described(condition, free, flat.input_names) for condition in conditions)
     return packed, SaveReport(name, packed.size, tuple(rounded), error)

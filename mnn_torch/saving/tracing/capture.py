@@ -3,11 +3,9 @@
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 
@@ -18,8 +16,11 @@ from ...format.errors import MNNError
 from ...support.substitutes import Substitutes, substituting
 from .conditions import Condition, assumptions, watching
 from .emitters.recurrent import KERNELS
+from .internals import all_decompositions, replacing_kernels
 from .opaque import Call, recording
 from .registry import EMITTERS, REWRITES, by_position
+
+torch_decompositions = functools.cache(all_decompositions)
 
 
 class Capture(NamedTuple):
@@ -38,7 +39,7 @@ def capture(module: Flattened, substitutes: Substitutes) -> Capture:
         recording(calls),
         substituting(substitutes),
     ):
-        with mock.patch.multiple(torch._VF, create=True, **KERNELS), mock.patch.multiple(torch, **KERNELS):
+        with replacing_kernels(KERNELS):
             program = _export(module, decisions)
         program = program.run_decompositions(_decompositions())
     for output in program.graph_signature.output_specs:
@@ -58,7 +59,7 @@ def _export(module: Flattened, decisions: list[Condition]) -> ExportedProgram:
 
     try:
         return export(module.free)
-    except torch._dynamo.exc.UserError as error:
+    except RuntimeError as error:
         if "Constraints violated" not in str(error):
             raise
     # A named size must hold over its whole range, and the default range has no end.
@@ -78,17 +79,6 @@ def _traceable(module: Flattened) -> tuple[Tensor, ...]:
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     table = {op: function for op, function in torch_decompositions().items() if op not in EMITTERS}
     return table | {op: functools.partial(_rewrite, op) for op in REWRITES}
-
-
-@functools.cache
-def torch_decompositions() -> dict[Any, Callable[..., Any]]:
-    """Those that lead to core ATen, and for the ops that they leave, any that torch has."""
-    functional = {
-        op: function
-        for op, function in decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
-    }
-    return functional | torch.export.default_decompositions().materialize()
 
 
 def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...checking.trials import (
+    INT8_TOLERANCE,
+    TOLERANCE,
     Inputs,
     difference,
     listed,
@@ -22,6 +25,8 @@ from ..atomic import write_packed
 from ..packing import Packed
 from .trials import Trial
 
+_INT8_SPREAD = 0.25  # A cosine of 0.97.
+
 
 class Mismatch(MNNError):
     """A file does not compute what its module does."""
@@ -31,7 +36,9 @@ class Mismatch(MNNError):
         self.trial = trial
 
 
-def check(packed: Packed, runs: Sequence[Trial], tolerance: float) -> float:
+def check(
+    packed: Packed, runs: Sequence[Trial], *, in_int8: bool = False, tolerance: float = TOLERANCE
+) -> float:
     """Raise unless the file gives the results of each trial. Returns the import's error in the first."""
     net = packed.net
     inputs, outputs = [op.name for op in net.oplists[: len(runs[0].inputs)]], net.output_name
@@ -52,14 +59,28 @@ def check(packed: Packed, runs: Sequence[Trial], tolerance: float) -> float:
             arrays = {name: x.numpy() for name, x in zip(inputs, given, strict=True)}
             return list(process.call(jobs.run, str(path), arrays, outputs).values())
 
-        errors = [_compare("the imported file", imported, run, outputs, tolerance) for run in runs]
+        limit = INT8_TOLERANCE if in_int8 else tolerance
+        errors = [_compare("the imported file", imported, run, outputs, output_error, limit) for run in runs]
         for run in runs if importlib.util.find_spec("MNN") else ():
-            _compare("MNN", in_runtime, run, outputs, tolerance)
+            measure, limit = (_spread, _INT8_SPREAD) if in_int8 else (output_error, tolerance)
+            _compare("MNN", in_runtime, run, outputs, measure, limit)
     return errors[0]
 
 
+def _spread(actual: Tensor, expected: Tensor, is_random: bool) -> float:
+    """The error over all elements, since roundings that cascade in int8 can move single ones far."""
+    if actual.shape != expected.shape or not expected.is_floating_point():
+        return output_error(actual, expected, is_random=True)
+    return 0.0 if is_random else float((actual - expected).norm() / (expected.norm() or 1))
+
+
 def _compare(
-    who: str, compute: Callable[[Inputs], Sequence[Any]], trial: Trial, names: Sequence[str], tolerance: float
+    who: str,
+    compute: Callable[[Inputs], Sequence[Any]],
+    trial: Trial,
+    names: Sequence[str],
+    measure: Callable[[Tensor, Tensor, bool], float],
+    tolerance: float,
 ) -> float:
     where = f"at {listed([x.shape for x in trial.inputs])}"
     try:
@@ -68,7 +89,7 @@ def _compare(
         raise Mismatch(f"{who} does not run {where}: {printable(str(error), 400)}", trial) from error
     errors = []
     for name, actual, expected, is_random in zip(names, results, trial.outputs, trial.is_random, strict=True):
-        errors.append(output_error(actual, expected, is_random))
+        errors.append(measure(actual, expected, is_random))
         if not errors[-1] <= tolerance:
             found = difference(actual, expected, errors[-1], tolerance)
             raise Mismatch(f"{who} gives {found} in output '{printable(name)}' {where}", trial)

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from ...format.schema import Op, OpType, Reshape
 from .builder import Builder
+from .internals import shape_env
 from .sizes import as_size
 from .values import Size, Value
 
@@ -72,7 +73,7 @@ def assumptions(
     symbols = {symbol for size in input_sizes(program, count).values() for symbol in size.free_symbols}
     if not symbols:
         return {}
-    shapes = program.graph.find_nodes(op="placeholder")[-1].meta["val"].fake_mode.shape_env
+    shapes = shape_env(program)
     found = {sympy.Ge(symbol, 2, evaluate=False): False for symbol in symbols}  # As every trace does.
     for own, condition in [
         *((False, guard.expr) for guard in shapes.guards),

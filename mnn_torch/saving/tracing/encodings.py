@@ -37,7 +37,7 @@ class Encodings:
             return op
         if isinstance(p, Convolution2D) and p.quan_parameter is None:
             old = self._records.get(_digest(p.weight))
-            if isinstance(old, Convolution2D) and len(old.bias) == len(p.bias):
+            if isinstance(old, Convolution2D) and _outputs(old) == _outputs(p):
                 return replace(op, main=replace(p, weight=old.weight, quan_parameter=old.quan_parameter))
         elif (
             isinstance(p, Blob)
@@ -79,6 +79,10 @@ def _is_only_encoded(p: Convolution2D) -> bool:
     """Whether a layer has encoded weights, and yet computes in floats."""
     quan = p.quan_parameter
     return quan is not None and not quan.has_scale_int and p.symmetric_quan is None and weight_count(p) > 0
+
+
+def _outputs(p: Convolution2D) -> int:
+    return p.common.output_count if p.common else 0
 
 
 def _digest(array: np.ndarray) -> bytes:

@@ -156,6 +156,16 @@ class Graph:
         wire = self._reshaped(self.tagged(wire, NCHW), self.unpermuted(x).shape)
         return self.add(OpType.Permute, Permute(dims=x.order), [wire], x.shape, wire.dtype)
 
+    def exposed(self, x: Value) -> Wire:
+        """A wire with the shape and the elements of ``x``, in any layout but NC4HW4."""
+        as_it_is = (
+            x.source is not None and x.order is None and x.wire.shape == x.shape and not x.wire.is_packed
+        )
+        return x.wire if as_it_is else self.plain(x, narrow=True)
+
+    def is_unread(self, wire: Wire) -> bool:
+        return wire.step.graph is self and not any(wire in step.inputs for step in self.steps)
+
     def packed(self, x: Value) -> Wire:
         """A wire that is ``x`` in NC4HW4."""
         return x.wire if x.is_packed else self.tagged(self.plain(x), NC4HW4)

@@ -91,7 +91,9 @@ def _copy(g: Builder, name: str, model: Model, inputs: list[Value]) -> list[Valu
     ids = {tensor: index for index, tensor in enumerate(net.tensor_name)}
     wires: dict[int, Wire] = {}
     for spec, x in zip(model.input_specs, inputs, strict=True):
-        wire = g.plain(x, narrow=True) if spec.layout != "NC4HW4" else g.packed(x)
+        if spec.layout == "NHWC" and x.source and x.wire.step.op.type == OpType.Input and g.is_unread(x.wire):
+            x.wire.layout = x.wire.step.op.main.dformat = DataFormat.NHWC  # Saves a copy.
+        wire = g.exposed(x) if spec.layout != "NC4HW4" else g.packed(x)
         wire = g.tagged(g.converted(wire, x.dtype) if x.dtype in BYTES else wire, DataFormat[spec.layout])
         if (index := ids[spec.name]) in grids:
             wire = g.copied(wire)
@@ -117,7 +119,7 @@ def _copy(g: Builder, name: str, model: Model, inputs: list[Value]) -> list[Valu
         wire.shape, wire.layout = like.shape, DataFormat[spec.layout]
         wire.dtype = like.dtype if like.dtype in BYTES else stored_type(like.dtype)
         result = Value(like.shape, like.dtype, wire)
-        if wire.layout == DataFormat.NHWC or not wire.dtype.is_floating_point:
+        if wire.is_packed and not wire.dtype.is_floating_point:
             result = replace(result, source=g.tagged(wire, NCHW))
         g.sizes.learn(Value(like.shape, like.dtype, wire))
         results.append(result)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
+from ...support.internals import tree_flatten, tree_leaves, tree_unflatten
 from ...support.substitutes import substituting
+from .internals import forgetting_new_sizes
 from .registry import F, substitutes
 
 
@@ -30,11 +31,11 @@ class Call:
     def arguments(self, operands: Sequence[Any], convert: Callable[[Any], Any] = lambda x: x) -> Any:
         given = iter(operands)
         leaves = [next(given) if leaf is Tensor else convert(leaf) for leaf in self.leaves]
-        return pytree.tree_unflatten(leaves, self.structure)
+        return tree_unflatten(leaves, self.structure)
 
     def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
         with substituting(None):
-            return pytree.tree_leaves(self.function(*self.arguments(operands)))
+            return tree_leaves(self.function(*self.arguments(operands)))
 
 
 _calls: ContextVar[list[Call]] = ContextVar("calls")
@@ -55,7 +56,7 @@ def whole(emitter: Callable[..., Any], function: Callable[..., Any], *args: Any)
 
     It is None for arguments with sizes that depend on data, since those are renamed from trace to trace.
     """
-    leaves, structure = pytree.tree_flatten(args)
+    leaves, structure = tree_flatten(args)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if free_unbacked_symbols([x for x in leaves if isinstance(x, Tensor | torch.SymInt | torch.SymFloat)]):
         return None
@@ -94,7 +95,7 @@ def _whole(position: int, tensors: list[Tensor]) -> list[Tensor]:
 def _(position: int, tensors: list[Tensor]) -> list[Tensor]:
     call, context = _calls.get()[position], torch.library.get_ctx()
     if call.results is None:
-        with context._shape_env.ignore_fresh_unbacked_symbols():
+        with forgetting_new_sizes():
             results = call.run(tensors)
         call.results = [
             ([None if free_unbacked_symbols(size) else size for size in x.shape], x.dtype) for x in results

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import torch._higher_order_ops
-import torch._prims
-from torch._ops import OpOverload, OpOverloadPacket
+
+from .internals import OpOverload, OpOverloadPacket, schema
 
 F = TypeVar("F", bound=Callable[..., Any])
 Target = OpOverload | OpOverloadPacket
@@ -45,7 +44,7 @@ def substitutes(*functions: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def by_position(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    rest = op._schema.arguments[len(args) :]
+    rest = schema(op).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
@@ -53,8 +52,8 @@ def _overloads(target: Target) -> list[OpOverload]:
     if isinstance(target, OpOverload):
         return [target]
     overloads = [getattr(target, name) for name in target.overloads()]
-    on_tensors = [op for op in overloads if "Tensor" in str(op._schema)]
-    return [op for op in on_tensors if not op._schema.is_mutable]
+    on_tensors = [op for op in overloads if "Tensor" in str(schema(op))]
+    return [op for op in on_tensors if not schema(op).is_mutable]
 
 
 def _registers(table: dict[Any, Any], keys: list[Any]) -> Callable[[F], F]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
 
 from ...format.schema import (
     Axis,
@@ -19,6 +18,7 @@ from ...format.schema import (
     UnaryOp,
     UnaryOpOperation,
 )
+from .internals import FloorDiv
 from .values import Size, Unsupported, Value, Wire, is_fixed
 
 if TYPE_CHECKING:

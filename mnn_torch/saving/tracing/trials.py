@@ -10,6 +10,7 @@ from ...checking.signature import Flattened
 from ...checking.trials import RESIZINGS, Inputs, expected_results, resized, varied
 from ...format.errors import MNNError
 from .conditions import Condition, input_sizes, is_met
+from .internals import shape_env
 from .values import Size
 
 _OTHER_SIZES = 4
@@ -49,7 +50,7 @@ def trials(module: Flattened, program: ExportedProgram, conditions: Sequence[Con
 
 
 def _other_sizes(program: ExportedProgram, free: dict[tuple[int, int], Size]) -> Iterator[dict[Size, int]]:
-    shapes = program.graph.find_nodes(op="placeholder")[-1].meta["val"].fake_mode.shape_env
+    shapes = shape_env(program)
     axes = {symbol: axis for (_, axis), size in reversed(free.items()) for symbol in size.free_symbols}
     traced = {symbol: int(shapes.size_hint(symbol)) for symbol in axes}
 
@@ -62,7 +63,9 @@ def _other_sizes(program: ExportedProgram, free: dict[tuple[int, int], Size]) ->
         }
 
     # Tracing passes over sizes of 1. Halving and doubling keep whatever divides a size, or nearly.
-    ones = [{x: 1 if (axis == 0) == first else traced[x] for x, axis in axes.items()} for first in (True, False)]
+    ones = [
+        {x: 1 if (axis == 0) == first else traced[x] for x, axis in axes.items()} for first in (True, False)
+    ]
     for values in (
         each(RESIZINGS[1]),
         *ones,

@@ -10,11 +10,12 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ...format.schema import Op, OpType
+from ...support.internals import tree_leaves, tree_map
 from .builder import Builder
 from .graph import NCHW
+from .internals import OpOverload
 from .opaque import WHOLE, Call
 from .registry import EMITTERS, by_position
 from .values import Place, Unsupported, Value, constant, is_fixed
@@ -86,7 +87,7 @@ class Walk:
             return call.emitter(g, *call.arguments(args[1], g.sizes.of))
         if target not in EMITTERS:
             raise Unsupported("")
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, OpOverload):
             args, kwargs = by_position(target, args, kwargs), {}
         return EMITTERS[target](g, *args, **kwargs)
 
@@ -96,7 +97,7 @@ class Walk:
         results = [x for x in tree_leaves(g.out) if isinstance(x, Value)]
         if results and all(is_fixed(*x.shape) and x.numel == 0 for x in results):
             return tree_map(lambda x: constant(torch.empty(x.shape, dtype=x.dtype)), g.out)
-        if not isinstance(target, torch._ops.OpOverload) or target is WHOLE or _is_random(target):
+        if not isinstance(target, OpOverload) or target is WHOLE or _is_random(target):
             return None
         given = tree_leaves((args, kwargs))
         values = [x for x in given if isinstance(x, Value)]
@@ -128,7 +129,7 @@ class Walk:
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
         own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
         source = "{}:{}: {}".format(*own[-1]).rstrip(": ") if own else ""
-        op = getattr(node.target, "_opname", None) or getattr(node.target, "__name__", "")
+        op = getattr(node.target, "__name__", "").partition(".")[0]
         return Place(layer, op, layer in self._leaves, source)
 
 
@@ -139,7 +140,7 @@ def describe(g: Builder, traced: Any) -> Any:
     return g.sizes.of(traced)
 
 
-def _is_random(op: torch._ops.OpOverload) -> bool:
+def _is_random(op: OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ...checking.signature import Flattened
-from ...format.schema import Net
+from ...format.schema import Net, OpType
 from ..report import SavedWeight
 from ..storage import Storages
 from .assemble import assemble
@@ -50,5 +50,7 @@ def write_net(
 
 
 def _port(g: Builder, x: Value) -> Wire:
-    wire = g.plain(x, narrow=True)
+    if x.is_packed and x.wire.step.op.type == OpType.DetectionOutput:
+        return x.wire  # It only shortens its result once it has run, which a later op would not see.
+    wire = g.exposed(x)
     return g.converted(wire, x.dtype) if x.dtype in BYTES else wire

@@ -30,7 +30,8 @@ def op_types(path):
 
 
 def in_mnn(path, inputs):
-    names = [op.name for op in open_model(path).net.oplists if op.type.name == "Input"]
+    net = open_model(path).net
+    names = [net.tensor_name[op.output_indexes[0]] for op in net.oplists if op.type.name == "Input"]
     return [
         torch.as_tensor(x) for x in oracle.run(path, dict(zip(names, tensors(inputs), strict=True))).values()
     ]

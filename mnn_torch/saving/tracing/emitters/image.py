@@ -10,22 +10,20 @@ from ....ops.image.points import cached_points
 from ....ops.image.rounding import round_half_up
 from ....ops.image.settings import Settings
 from ....ops.image.transforms import FixedMatrix, is_separable
-from ....ops.layout import from_nchw
+from ....ops.layout import from_nchw, to_nchw
 from ....support.tracing import is_static
-from ..builder import Builder
-from ..opaque import whole
+from ..internals import untraced
 from ..registry import substitutes
-from ..values import Value, constant
 
 
 @substitutes(ops.image_process)
-def _traced(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor | None:
+def image_process(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor | None:
+    """For a matrix that only scales and shifts. A tie between two levels may go the other way."""
     fixed = not isinstance(matrix, Tensor) and is_separable(matrix) and all(map(is_static, x.shape[1:]))
     if not fixed or s.smooth or s.source_format in colour.CAMERA_FORMATS:
         return None
     picks = colour.picks(s.source_format, s.dest_format)
-    channels = picks or list(range(colour.channels(s.source_format)))
-    y = whole(sample, _shape, x, matrix, s, channels)
+    y = _sample(x, matrix, s, picks or list(range(colour.channels(s.source_format))))  # type: ignore[arg-type]
     if not picks:
         y = torch.stack(colour.convert(y.unbind(1), s.source_format, s.dest_format, False), 1)
     if dtype != torch.uint8:
@@ -33,53 +31,40 @@ def _traced(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.d
     return from_nchw(y.to(dtype), s.output_layout).contiguous()
 
 
-def _shape(x: Tensor, matrix: FixedMatrix, s: Settings, channels: list[int]) -> Tensor:
-    return x.new_empty(x.shape[0], len(channels), *s.size, dtype=torch.float32)
-
-
-def sample(g: Builder, x: Value, matrix: FixedMatrix, s: Settings, channels: list[int]) -> Value:
+def _sample(x: Tensor, matrix: FixedMatrix, s: Settings, channels: list[int]) -> Tensor:
     """The levels (N, C, h, w) of these channels. Only the bytes that are read become floats."""
-    batch, depth, height, width = g.channels_first(Value(x.shape, x.dtype), s.layout).shape
-    bilinear = s.filter == "bilinear"
-    gait = "quads" if depth == 4 and not bilinear else "single"
-    u, v, inside = cached_points(matrix, (height, width), s.size, torch.device("cpu"), s.wrap == "zero", gait)
-    rows, down = _taps(v.flatten(), height, bilinear)
-    columns, across = _taps(u.flatten(), width, bilinear)
-    planes = torch.tensor(channels).view(-1, 1)
-    if s.layout == "NHWC":
-        lines, columns = g.reshape(x, (batch, height, width * depth)), columns[:, None] * depth + planes
-    else:
-        lines, rows = g.reshape(x, (batch, depth * height, width)), rows[:, None] + planes * height
-    strips = [g.gather(lines, 1, constant(row.flatten())) for row in rows]
-    corners = [
-        [g.cast(g.gather(strip, 2, constant(c.flatten())), torch.float32) for c in columns]
-        for strip in strips
-    ]
-    if s.layout == "NHWC":
-        shape = (batch, s.size[0], len(channels), s.size[1])
-        across = across.repeat(len(channels))
-    else:
-        shape, down = (batch, len(channels), *s.size), down.repeat(len(channels))
-    y = _blend(g, [_blend(g, pair, across) for pair in corners], down[:, None])
-    if bilinear or x.is_float:
-        y = g.unary("FLOOR", g.binary("ADD", y, 0.5))
-    if x.is_float:
-        y = g.binary("MINIMUM", g.binary("MAXIMUM", y, 0), 255)
-    y = g.permute(g.reshape(y, shape), (0, 2, 1, 3) if s.layout == "NHWC" else range(4))
-    if inside is not None and not inside.all():
-        for mask in (inside[0].any(1, keepdim=True), inside[0].any(0)):
-            y = g.binary("MUL", y, constant(mask.float()))
-            y = g.binary("ADD", y, constant(~mask * float(s.padding_value)))
+    depth, height, width = map(int, to_nchw(x, s.layout).shape[1:])
+    bilinear, interleaved = s.filter == "bilinear", s.layout == "NHWC"
+    with untraced():
+        stepping = "quads" if depth == 4 and not bilinear else "single"
+        u, v, inside = cached_points(matrix, (height, width), s.size, x.device, s.wrap == "zero", stepping)
+        (rows, down), (columns, across) = _taps(v, height, bilinear), _taps(u, width, bilinear)
+        planes = torch.tensor(channels).view(-1, 1)
+        if interleaved:
+            columns, across = [(c * depth + planes).flatten() for c in columns], across.repeat(len(channels))
+        else:
+            rows, down = [(r + planes * height).flatten() for r in rows], down.repeat(len(channels))
+        masks = [] if inside is None else [inside[0].any(1, keepdim=True), inside[0].any(0)]
+        bars = [(mask.float(), ~mask * float(s.padding_value)) for mask in masks if not mask.all()]
+    lines = x.flatten(2) if interleaved else x.flatten(1, 2)
+    strips = [lines.index_select(1, row) for row in rows]
+    pairs = [[strip.index_select(2, column).float() for column in columns] for strip in strips]
+    y = _blend([_blend(pair, across) for pair in pairs], down[:, None])
+    if bilinear or x.is_floating_point():
+        y = (y + 0.5).floor()
+    if x.is_floating_point():
+        y = y.clamp(0, 255)
+    y = y.unflatten(2, (-1, s.size[1])).transpose(1, 2) if interleaved else y.unflatten(1, (-1, s.size[0]))
+    for kept, fill in bars:
+        y = y * kept + fill
     return y
 
 
-def _taps(positions: Tensor, length: int, bilinear: bool) -> tuple[Tensor, Tensor]:
-    """A row of indices for each tap, and the weights of the second."""
-    first, second, weights = taps(positions if bilinear else round_half_up(positions), length)
-    return torch.stack([first, second] if weights.any() else [first]), weights
+def _taps(positions: Tensor, length: int, bilinear: bool) -> tuple[list[Tensor], Tensor]:
+    """The indices of each tap, and the weights of the second."""
+    first, second, weights = taps((positions if bilinear else round_half_up(positions)).flatten(), length)
+    return [first, second] if weights.any() else [first], weights
 
 
-def _blend(g: Builder, pair: list[Value], weights: Tensor) -> Value:
-    if len(pair) == 1:
-        return pair[0]
-    return g.binary("ADD", pair[0], g.binary("MUL", g.binary("SUB", pair[1], pair[0]), constant(weights)))
+def _blend(pair: list[Tensor], weights: Tensor) -> Tensor:
+    return pair[0] if len(pair) == 1 else pair[0] + (pair[1] - pair[0]) * weights

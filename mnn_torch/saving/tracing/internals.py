@@ -1,0 +1,53 @@
+"""The private parts of torch's tracing that saving needs. They are slow to import, so they stand apart."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.export import ExportedProgram
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv
+
+__all__ = ["FloorDiv", "OpOverload", "OpOverloadPacket"]
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """A block that computes real tensors, which a trace then takes as constants."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def replacing_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace functions such as ``torch.lstm``, also where ``torch.nn`` looks them up."""
+    with mock.patch.multiple(torch._VF, create=True, **kernels), mock.patch.multiple(torch, **kernels):
+        yield
+
+
+def all_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """Those that lead to core ATen, and for the ops that they leave, any that torch has."""
+    functional = {
+        op: function
+        for op, function in decomposition_table.items()
+        if isinstance(op, OpOverload) and op.namespace == "aten" and not schema(op).is_mutable
+    }
+    return functional | torch.export.default_decompositions().materialize()  # type: ignore[no-any-return]
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def shape_env(program: ExportedProgram) -> Any:
+    """What the trace knows of its free sizes."""
+    return program.graph.find_nodes(op="placeholder")[-1].meta["val"].fake_mode.shape_env
+
+
+def forgetting_new_sizes() -> contextlib.AbstractContextManager[Any]:
+    """Inside a custom op's fake kernel, a block whose sizes that depend on data need not be returned."""
+    return torch.library.get_ctx()._shape_env.ignore_fresh_unbacked_symbols()
