@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..support.sizes import maximum
+from ..support.substitutes import substituted
 from .reduction import widen
 from .suppression import picked, suppress, take
 
@@ -53,6 +54,11 @@ def detection_output(
     boxes are padded with -1. The two optional inputs are RefineDet's first stage.
     See ``source/backend/cpu/CPUDetectionOutput.cpp``.
     """
+    inputs = [x for x in (locations, confidences, priors, objectness, coarse_locations) if x is not None]
+    if (
+        whole := substituted(detection_output, inputs, classes, limit, iou, min_score, min_objectness)
+    ) is not None:
+        return whole
     boxes, variances = widen(priors[0]).reshape(2, -1, 4)
     images, count = locations.shape[0], boxes.shape[0]
     scores = widen(confidences).reshape(images, count, classes)[..., 1:]

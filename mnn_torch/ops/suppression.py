@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..support.sizes import maximum, minimum
+from ..support.substitutes import substituted
 from .reduction import widen
 
 _BLOCK = 256
@@ -27,6 +28,8 @@ def suppress(
     limit = maximum(minimum(limit, scores.numel()), 0)
     if torch.onnx.is_in_onnx_export():
         return _suppress_in_onnx(boxes, scores, limit, iou, min_score)
+    if (whole := substituted(suppress, boxes, scores, limit, iou, min_score)) is not None:
+        return whole
     run = _traceable if torch.compiler.is_compiling() else _unknown_picks if scores.is_meta else _suppress
     return run(boxes, scores, limit, iou, min_score, heap)
 

@@ -31,9 +31,12 @@ class SaveReport:
     """
     growth: str = ""
     """A sentence on why the file is larger than its source, if it is."""
+    conditions: tuple[str, ...] = ()
+    """What the free sizes of a traced file must meet. At others it fails, since it would be wrong."""
 
     def __repr__(self) -> str:
         wrote, notes = f"Wrote {self.path}: {self.size:,} bytes", [self.growth] if self.growth else []
+        notes += [f"It only runs if {condition}" for condition in self.conditions]
         if not self.rounded:
             return "\n".join([f"{wrote}, with every weight exact", *notes])
         rows = [(x.name, x.storage, f"{x.error:.2e}") for x in self.rounded]

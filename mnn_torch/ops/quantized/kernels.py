@@ -41,7 +41,9 @@ def avg_pool(codes: Tensor, axes: Sequence[PoolAxis] | None, nearest: bool = Fal
     if nearest:
         mean = (2 * total + count) // (2 * count)
     else:
-        mean = (total + 128 * count) * (torch.full_like(count, 2**24) // count) // 2**24 - 128
+        # The product is taken in two parts, so that it also fits the int32 of an exported file.
+        total, factor = total + 128 * count, torch.full_like(count, 2**24) // count
+        mean = (total * (factor // 256) + total * (factor % 256) // 256) // 2**16 - 128
     return straight_through(mean.float(), sums / counts).to(codes.dtype)
 
 

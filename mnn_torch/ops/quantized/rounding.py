@@ -43,6 +43,8 @@ def round_through_(
             x = x.add_(0.5) if low is not None and low >= 0 else x.add_(x.sign(), alpha=0.5)
         x = x.round_() if rounding == "even" else x.floor_() if rounding == "floor" else x.trunc_()
         return x if low is None else x.clamp_(low, high)
+    if (whole := substituted(round_through_, x, rounding, low, high)) is not None:
+        return whole
     y = x.detach()
     if rounding == "away":
         y = y + 0.5 * y.sign()

@@ -79,4 +79,4 @@ def _write(
         error = check(packed, runs[:1], tolerance=sys.float_info.max)
     free = input_sizes(captured.program, len(flat.examples))
     limits = tuple(described(condition, free, flat.input_names) for condition in conditions)
-    return packed, SaveReport(name, packed.size, tuple(rounded), error)
+    return packed, SaveReport(name, packed.size, tuple(rounded), error, conditions=limits)

@@ -45,6 +45,8 @@ _FOLDED: dict[str, Any] = {
 }  # fmt: skip
 """What emitters do with weights and index tables. On constants it is done at once."""
 _FROM_ONNX = 1
+LARGEST_FOLDED = 2**18
+"""Elements of a constant that is stored, although the file could compute it from much smaller ones."""
 
 
 class Builder(Graph):
@@ -121,7 +123,8 @@ class Builder(Graph):
         dtype = (a if isinstance(a, Value) else b).dtype
         a, b = (x if isinstance(x, Value) else self.value(x, dtype) for x in (a, b))
         shape, dtype = broadcast_shape(a.shape, b.shape), torch.bool if name in _COMPARISONS else dtype
-        if a.const is not None and b.const is not None and name in _FOLDED:
+        is_known = a.const is not None and b.const is not None and name in _FOLDED
+        if is_known and math.prod(shape) <= max(LARGEST_FOLDED, a.numel, b.numel):
             return constant(_FOLDED[name](a.const, b.const))
         neutral = {"ADD": 0, "SUB": 0, "MUL": 1, "REALDIV": 1}.get(name)
         if neutral is not None and b.const is not None and a.shape == shape and (b.const == neutral).all():

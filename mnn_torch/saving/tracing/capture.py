@@ -16,6 +16,7 @@ from ...format.errors import MNNError
 from ...support.substitutes import Substitutes, substituting
 from .conditions import Condition, assumptions, watching
 from .emitters.recurrent import KERNELS
+from .emitters.spectrum import KEPT
 from .internals import all_decompositions, replacing_kernels
 from .opaque import Call, recording
 from .registry import EMITTERS, REWRITES, by_position
@@ -77,7 +78,11 @@ def _traceable(module: Flattened) -> tuple[Tensor, ...]:
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {op: function for op, function in torch_decompositions().items() if op not in EMITTERS}
+    table = {
+        op: function
+        for op, function in torch_decompositions().items()
+        if op not in EMITTERS and op not in KEPT
+    }
     return table | {op: functools.partial(_rewrite, op) for op in REWRITES}
 
 

@@ -25,7 +25,7 @@ from ..atomic import write_packed
 from ..packing import Packed
 from .trials import Trial
 
-_INT8_SPREAD = 0.25  # A cosine of 0.97.
+_INT8_IN_MNN = 0.25  # A cosine of 0.97, which an unchanged file and its import reach.
 
 
 class Mismatch(MNNError):
@@ -59,11 +59,10 @@ def check(
             arrays = {name: x.numpy() for name, x in zip(inputs, given, strict=True)}
             return list(process.call(jobs.run, str(path), arrays, outputs).values())
 
-        limit = INT8_TOLERANCE if in_int8 else tolerance
-        errors = [_compare("the imported file", imported, run, outputs, output_error, limit) for run in runs]
+        measure, limit = (_spread, INT8_TOLERANCE) if in_int8 else (output_error, tolerance)
+        errors = [_compare("the imported file", imported, run, outputs, measure, limit) for run in runs]
         for run in runs if importlib.util.find_spec("MNN") else ():
-            measure, limit = (_spread, _INT8_SPREAD) if in_int8 else (output_error, tolerance)
-            _compare("MNN", in_runtime, run, outputs, measure, limit)
+            _compare("MNN", in_runtime, run, outputs, measure, _INT8_IN_MNN if in_int8 else limit)
     return errors[0]
 
 

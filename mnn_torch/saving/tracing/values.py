@@ -75,6 +75,8 @@ class Value:
     source: Wire | None = None
     const: Tensor | None = None
     order: tuple[int, ...] | None = None
+    parts: tuple["Value", "Value"] | None = None
+    """The real and imaginary parts of complex numbers, which MNN does not have."""
 
     @property
     def wire(self) -> Wire:

@@ -13,18 +13,18 @@ from torch import Tensor, fx
 
 from ...format.schema import Op, OpType
 from ...support.internals import tree_leaves, tree_map
-from .builder import Builder
+from .builder import LARGEST_FOLDED, Builder
+from .emitters import spectrum
 from .graph import NCHW
 from .internals import OpOverload
 from .opaque import WHOLE, Call
 from .registry import EMITTERS, by_position
 from .values import Place, Unsupported, Value, constant, is_fixed
 
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_NUMBERS = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {3,}(.+))?')
 _LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[2]) + "/", "<")
 _FEW_READERS = 2
-_LARGEST_FOLDED = 2**22
 
 
 class Walk:
@@ -47,10 +47,11 @@ class Walk:
                 values[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
                 values[node] = self._call(g, node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
-            if sum(not isinstance(user.meta.get("val"), _NUMBERS) for user in node.users) > 1:
-                for x in tree_leaves(values[node]) if node.target is not WHOLE else ():
-                    if isinstance(x, Value) and x.source is not None:
-                        x.source.shared = True
+            readers = sum(not isinstance(user.meta.get("val"), _NUMBERS | None) for user in node.users)
+            if readers > 1 and isinstance(values[node], Value):
+                for part in values[node].parts or [values[node]]:
+                    if part.source is not None:
+                        part.source.shared = True
         g.job.place, g.out = outer
         return tree_leaves(fx.map_arg(module.graph.output_node().args[0], values.__getitem__))
 
@@ -85,10 +86,12 @@ class Walk:
             call = self._calls[args[0]]
             g.job.place = g.job.place._replace(op=call.emitter.__name__.strip("_"))
             return call.emitter(g, *call.arguments(args[1], g.sizes.of))
-        if target not in EMITTERS:
-            raise Unsupported("")
         if isinstance(target, OpOverload):
             args, kwargs = by_position(target, args, kwargs), {}
+            if any(isinstance(x, Value) and x.dtype.is_complex for x in tree_leaves((args, g.out))):
+                return spectrum.emit(g, target, args)
+        if target not in EMITTERS:
+            raise Unsupported("")
         return EMITTERS[target](g, *args, **kwargs)
 
     def _fold(self, g: Builder, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -104,7 +107,9 @@ class Walk:
         if any(isinstance(x, sympy.Basic) for x in given) or any(x.const is None for x in values):
             return None
         size = sum(x.numel for x in results if is_fixed(x.numel))
-        if size > max(_LARGEST_FOLDED, 2 * sum(x.numel for x in values)) and target in EMITTERS:
+        grows = size > max(LARGEST_FOLDED, 2 * sum(x.numel for x in values))
+        # A product may be a layer's weight, and an expansion costs nothing.
+        if grows and target in EMITTERS and EMITTERS[target].__name__ not in ("matmul", "expand", "full"):
             return None
         args, kwargs = tree_map(lambda x: x.const if isinstance(x, Value) else x, (args, kwargs))
         if "empty" in target.name():
@@ -150,6 +155,8 @@ def _conform(g: Builder, x: Any, like: Any) -> Any:
         return like
     if x is None:
         return _gap(g, f"a further result of {g.job.place.op}", (), like)
+    if like.dtype.is_complex:
+        return x
     if is_fixed(x.numel, like.numel) and x.numel != like.numel:
         raise AssertionError(f"{g.job.place.op} was written with the shape {x.shape}, not {like.shape}")
     if x.const is None or is_fixed(*like.shape):

@@ -6,6 +6,7 @@ from typing import Any
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ...checking.signature import Flattened
+from ...format.errors import MNNError
 from ...format.schema import Net, OpType
 from ..report import SavedWeight
 from ..storage import Storages
@@ -38,6 +39,8 @@ def write_net(
             arguments.append(constant(stored[spec.target].detach()) if spec.target in stored else None)
             continue
         like = describe(g, node.meta["val"])
+        if like.dtype.is_complex:
+            raise MNNError("an input is complex, and MNN has no such type; take torch.view_as_real of it")
         inputs[next(names)] = wire = g.input(like.shape, like.dtype)
         arguments.append(x := Value(like.shape, like.dtype, wire))
         g.sizes.learn(x)
@@ -52,5 +55,7 @@ def write_net(
 def _port(g: Builder, x: Value) -> Wire:
     if x.is_packed and x.wire.step.op.type == OpType.DetectionOutput:
         return x.wire  # It only shortens its result once it has run, which a later op would not see.
+    if x.dtype.is_complex:
+        raise MNNError("an output is complex, and MNN has no such type; return torch.view_as_real of it")
     wire = g.exposed(x)
     return g.converted(wire, x.dtype) if x.dtype in BYTES else wire

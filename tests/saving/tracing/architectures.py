@@ -158,7 +158,7 @@ ARCHITECTURES = [
     _fixed("YolosForObjectDetection", **PATCHES | {"image_size": [32, 48], "num_detection_tokens": 5}),
     _convolutional("DetrForObjectDetection", resnet=True, num_queries=5, **SEQ2SEQ),
     _fixed("ConditionalDetrForObjectDetection", resnet=True, num_queries=5, **SEQ2SEQ),
-    _fixed("DeformableDetrModel", resnet=True, num_queries=5, **SEQ2SEQ),
+    _fixed("DeformableDetrModel", resnet=True, num_queries=5, num_feature_levels=3, **SEQ2SEQ),
     _convolutional("SegformerForSemanticSegmentation", num_attention_heads=[1, 2, 2, 4], **STAGES),
     _fixed("MobileNetV2ForSemanticSegmentation", depth_multiplier=0.25, output_stride=8),
     _fixed(

@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     comparisons,
     control,
     convolution,
+    detection,
     elementwise,
     generation,
     image,

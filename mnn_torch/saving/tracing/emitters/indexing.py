@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ....format.schema import Extra, OpType
 from ..builder import Builder
-from ..registry import aten, emits, rewrites
+from ..registry import aten, emits
 from ..values import Size, Value, broadcast_shape, constant
 
 
@@ -51,10 +50,11 @@ def index(g: Builder, x: Value, indices: list[Value | None]) -> Value:
     return g.gather(g.merge_axes(x, first, first + len(axes)), first, places)
 
 
-@rewrites(aten.masked_select.default)
-def masked_select(x: Tensor, mask: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    return x.flatten()[mask.flatten()]
+@emits(aten.masked_select.default)
+def masked_select(g: Builder, x: Value, mask: Value) -> Value:
+    shape = broadcast_shape(x.shape, mask.shape)
+    x, mask = (g.merge_axes(g.expand(item, shape), 0, len(shape)) for item in (x, mask))
+    return index(g, x, [mask])
 
 
 def are_adjacent(axes: Sequence[int]) -> bool:

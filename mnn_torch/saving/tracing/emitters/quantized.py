@@ -11,7 +11,7 @@ from ....format.encode import encode_conv, with_symmetric_codes
 from ....format.schema import BinaryOp, DataType, OpType, QuantizedFloatParam, Relu6, TensorQuantInfo
 from ....graph.traits import Trait, has
 from ....ops.quantized.convolution import Int8Conv2d
-from ....ops.quantized.rounding import Grid, Rounding, fake_quantize, reciprocal
+from ....ops.quantized.rounding import Grid, Rounding, fake_quantize, reciprocal, round_through_
 from ..builder import Builder
 from ..graph import to_array
 from ..opaque import keeps
@@ -37,6 +37,8 @@ def int8_convolution(g: Builder, layer: Int8Conv2d, x: Value) -> Value:
     codes, scale, bias = layer.integers()
     source, target = layer.input_grid, layer.output_grid
     if layer.form == "integer_bias":
+        if layer.depthwise:  # Its kernel truncates the bias to these integers again.
+            bias = bias + bias.sign() / 4
         bias = bias * scale * source.scale - (target.zero if target else 0)
     if target is not None:
         wire = _annotated(g, x, source)
@@ -73,17 +75,32 @@ def round_to_grid(g: Builder, x: Value, grid: Grid, rounding: Rounding) -> Value
             again = g.step(step.op, inputs, [(x.wire.shape, x.wire.dtype, x.wire.layout)])
             again.place, again.outputs[0].grid = step.place, _record(grid)
             return replace(x, source=again.outputs[0])
-    y = g.binary("ADD", g.binary("MUL", x, reciprocal(grid.scale)), grid.zero)
+    y = _codes(g, g.binary("ADD", g.binary("MUL", x, reciprocal(grid.scale)), grid.zero), rounding, grid)
+    return _noted(g, g.binary("MUL", g.binary("SUB", y, grid.zero), grid.scale), x, grid)
+
+
+@keeps(round_through_)
+def round_to_codes(g: Builder, x: Value, rounding: Rounding, low: float | None, high: float | None) -> Value:
+    if low is None or high is None:
+        return _codes(g, x, rounding, None)
+    y = _codes(g, x, rounding, grid := Grid(1.0, 0.0, low, high))
+    return _noted(g, y, x, grid) if rounding == "away" else y
+
+
+def _codes(g: Builder, x: Value, rounding: Rounding, grid: Grid | None) -> Value:
+    if x.const is not None:
+        return constant(round_through_(x.const.clone(), rounding, *((grid.low, grid.high) if grid else ())))
     if rounding in ("even", "trunc"):
-        y = round_half_even(g, y) if rounding == "even" else trunc(g, y)
+        x = round_half_even(g, x) if rounding == "even" else trunc(g, x)
     else:
-        y = g.unary("ROUND" if rounding == "away" else "FLOOR", y)
-    y = g.in_place(OpType.ReLU6, Relu6(grid.low, grid.high), y)
-    y = g.binary("MUL", g.binary("SUB", y, grid.zero), grid.scale)
-    if x.source is not None and high - low <= 255:
-        same = y.order == x.order and (y.wire.shape, y.wire.layout) == (x.wire.shape, x.wire.layout)
-        y.wire.step.note = Rounded(x.wire if same else g.plain(g.unpermuted(x)), grid)
-    return y
+        x = g.unary("ROUND" if rounding == "away" else "FLOOR", x)
+    return g.in_place(OpType.ReLU6, Relu6(grid.low, grid.high), x) if grid else x
+
+
+def _noted(g: Builder, rounded: Value, x: Value, grid: Grid) -> Value:
+    if x.source is not None and rounded.order == x.order and grid.high - grid.low <= 255:
+        rounded.wire.step.note = Rounded(x.wire, grid)
+    return rounded
 
 
 def _runs_in_int8(result: Wire) -> bool:
@@ -119,7 +136,7 @@ def _annotated(g: Builder, x: Value, grid: Grid) -> Wire:
         return wire
     if own and own.scale == grid.scale:
         grid = own
-    elif wire.grid is not None or _would_spread(wire):
+    elif wire.grid is not None or wire.shared or _would_spread(wire):
         # A float op keeps the grid from reaching tensors that it does not fit.
         one = g.stored(torch.ones(()))
         barrier = g.binary("MUL", Value(wire.shape, x.dtype, wire), Value((), x.dtype, one)).wire.step

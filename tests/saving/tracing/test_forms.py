@@ -1,0 +1,165 @@
+"""Traced graphs are made of the ops that MNN runs fast, with nothing between them that is not needed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mnn_torch.format import open_model
+from tests.saving.tracing.saved import Function, assert_matches, op_types, write_unchecked
+
+
+@pytest.fixture
+def written(tmp_path):
+    """Writes a module for the first inputs, compares on all, and gives the file's op types."""
+
+    def write(module, *inputs, shapes=None, tolerance=1e-5):
+        path = write_unchecked(module.eval(), tmp_path / "m.mnn", inputs[0], shapes)
+        for given in inputs:
+            assert_matches(module, path, given, tolerance)
+        return op_types(path)
+
+    torch.manual_seed(0)
+    return write
+
+
+def norm(channels):
+    layer = nn.BatchNorm2d(channels)
+    for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+        tensor.data.uniform_(0.5, 2)
+    return layer
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return F.relu(super().forward(x) + x)
+
+
+def test_a_convolutional_network_stays_packed_and_keeps_its_names(written, tmp_path):
+    block = Residual(nn.ZeroPad2d((0, 2, 1, 1)), nn.Conv2d(6, 6, 3, groups=6), norm(6), nn.ReLU6())
+    up = (
+        nn.ConvTranspose2d(6, 5, 2, 2),
+        norm(5),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(5, 7),
+    )
+    module = nn.Sequential(nn.Conv2d(3, 6, 3), norm(6), nn.ReLU(), block, *up)
+    assert written(module, (torch.randn(2, 3, 9, 11),)) == {
+        "ConvertTensor": 2, "Convolution": 2, "ConvolutionDepthwise": 1, "BinaryOp": 1, "Deconvolution": 1,
+        "Pooling": 1, "Reshape": 1,
+    }  # fmt: skip
+    assert {"0", "3.1", "4", "7", "9"} <= {op.name for op in open_model(tmp_path / "m.mnn").net.oplists}
+
+
+def test_a_result_with_two_readers_is_computed_once(written):
+    conv, after = nn.Conv2d(3, 4, 1), norm(4)
+    module = Function(lambda x: (after(y := conv(x)), y.relu()), conv=conv, after=after)
+    assert written(module, (torch.randn(1, 3, 4, 5),))["Convolution"] == 1
+
+
+def test_linear_layers_need_no_conversion_between_them(written):
+    module = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 9), nn.GELU(), nn.Linear(9, 5))
+    inputs, shapes = (
+        [(3 * torch.randn(*shape, 6),) for shape in ((2, 3), (1, 7))],
+        ({0: Dim.AUTO, 1: Dim.AUTO},),
+    )
+    kinds = written(module, *inputs, shapes=shapes, tolerance=2e-6)  # The tanh formula would miss that.
+    assert [kinds[kind] for kind in ("LayerNorm", "Convolution", "UnaryOp", "ConvertTensor")] == [1, 2, 1, 2]
+
+
+def test_transposes_around_a_linear_layer_cancel(written):
+    conv, linear = nn.Conv2d(3, 5, 1), nn.Linear(5, 6)
+    module = Function(
+        lambda x: linear(conv(x).permute(0, 2, 3, 1)).tanh().permute(0, 3, 1, 2), a=conv, b=linear
+    )
+    assert written(module, (torch.randn(2, 3, 4, 7),)) == {"ConvertTensor": 2, "Convolution": 2, "UnaryOp": 1}
+
+
+def test_weights_that_many_calls_share_are_stored_once(written, tmp_path):
+    layer = nn.Linear(64, 64)
+    written(nn.Sequential(*[layer, nn.Tanh()] * 6), (torch.randn(2, 64),))
+    assert (tmp_path / "m.mnn").stat().st_size < 1.3 * layer.weight.nbytes
+
+
+def test_a_written_out_rms_norm_becomes_one_op(written):
+    weight = nn.Parameter(torch.rand(6))
+    module = Function(
+        lambda x: weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)), weight=weight
+    )
+    assert written(module, (torch.randn(2, 3, 6),)) == {"LayerNorm": 1}
+
+
+def _attention(**options):
+    return Function(lambda q, k, v, *mask: F.scaled_dot_product_attention(q, k, v, *mask, **options))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.7}, {"enable_gqa": True}], ids=str)
+def test_one_sample_gets_mnns_attention(options, written):
+    heads = (4, 2, 2) if options.get("enable_gqa") else (3, 3, 3)
+    inputs = [tuple(torch.randn(1, n, length, 6) for n in heads) for length in (5, 1, 150)]
+    shapes = ({2: Dim("length")},) * 3
+    assert written(_attention(**options), *inputs, shapes=shapes)["Attention"] == 1
+    with sdpa_kernel(SDPBackend.MATH):
+        assert "Attention" not in written(_attention(**options), *inputs, shapes=shapes)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_query_that_sees_nothing_gives_zeros(batch, written):
+    mask = torch.ones(70, 70, dtype=torch.bool).tril(-2).expand(batch, 1, -1, -1)
+    for given in (mask, mask.flip(-1), mask.float().log()):
+        written(_attention(), (*torch.randn(3, batch, 2, 70, 4), given))
+
+
+@pytest.mark.parametrize(
+    ("kind", "op"),
+    [(nn.LSTM, "LSTM"), (nn.GRU, "RNNSequenceGRU"), (nn.RNN, "RNN")],
+    ids=["lstm", "gru", "rnn"],
+)
+@pytest.mark.parametrize(
+    "options", [{"bias": False}, {"bidirectional": True, "num_layers": 2}], ids=["plain", "deep"]
+)
+def test_recurrent_layers_take_any_length(kind, op, options, written):
+    inputs, shapes = [(torch.randn(*shape, 5),) for shape in ((2, 4), (3, 9))], ({0: Dim.AUTO, 1: Dim.AUTO},)
+    kinds = written(kind(5, 3, batch_first=True, **options), *inputs, shapes=shapes)
+    assert kinds[op] == (4 if "num_layers" in options else 1)
+
+
+def test_torchs_transformer(written):
+    module = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+    written(module, *[(torch.randn(1, 5, 8), torch.randn(1, 3, 8)) for _ in range(2)])
+
+
+def test_cond_becomes_if(written):
+    layer = nn.Linear(4, 4)
+    module = Function(
+        lambda x: torch.cond(x.sum() > 0, lambda x: layer(x), lambda x: x * x.shape[0], (x,)), a=layer
+    )
+    inputs = (torch.rand(2, 4),), (-torch.rand(3, 4),), (torch.rand(5, 4),)
+    assert written(module, *inputs, shapes=({0: Dim.AUTO},))["If"] == 1
+
+
+def test_while_loop_becomes_while(written):
+    layer = nn.Linear(4, 4)
+
+    def forward(x, limit):
+        def body(i, y):
+            return i + 1, layer(y).tanh() + x
+
+        return torch.while_loop(lambda i, y: i < limit, body, (torch.tensor(0), x.clone()))
+
+    inputs = [(torch.randn(2, 4), torch.tensor(steps)) for steps in (3, 0, 7)]
+    assert written(Function(forward, layer=layer), *inputs)["While"] == 1
+
+
+def test_sizes_that_depend_on_data(written):
+    def forward(x, n):
+        kept = x[x[:, 0] > 0]
+        y = x.clone()
+        y[x[:, 1] > 0] = x[x[:, 1] > 0] * 2
+        return kept * kept.shape[0], y, torch.arange(n.item())
+
+    written(Function(forward), *[(torch.randn(9, 3), torch.tensor(n)) for n in (3, 5)])
