@@ -15,6 +15,10 @@ from ..model.module import Model
 from ..support.internals import tree_flatten, tree_unflatten, uncompiled
 
 
+class _Rest(tuple[Any, ...]):
+    """The arguments that ``*args`` takes."""
+
+
 class Flattened(nn.Module):
     """Calls a module with the tensors among its arguments, and returns the tensors among its results.
 
@@ -109,7 +113,7 @@ def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     parameters = inspect.signature(module.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
-    extra = {rest: args[len(names) :]} if len(args) > len(names) else {}
+    extra = {rest: _Rest(args[len(names) :])} if len(args) > len(names) else {}
     return dict(zip(names, args, strict=False)) | extra | kwargs
 
 
@@ -155,8 +159,12 @@ def _free_axes(named: dict[str, Any], shapes: Any) -> list[dict[int, Any]]:
             raise ValueError(
                 f"dynamic_shapes names {sorted(map(str, unknown))}, but the inputs are {[*named]}"
             )
-    elif shapes is not None and len(shapes) != len(named) and isinstance([*named.values()][-1], tuple):
-        shapes = (*shapes[: len(named) - 1], shapes[len(named) - 1 :])  # One for each of *args.
+    elif shapes and isinstance(rest := [*named.values()][-1], _Rest):
+        # torch wants the entries for *args in a tuple of their own, which is easily forgotten.
+        first, last = len(named) - 1, shapes[-1]
+        grouped = len(shapes) == len(named) and isinstance(last, tuple | list) and len(last) == len(rest)
+        if not grouped or not all(isinstance(item, Mapping | tuple | list | None) for item in last):
+            shapes = (*shapes[:first], shapes[first:])
     return _free_axes_of(named, shapes)
 
 

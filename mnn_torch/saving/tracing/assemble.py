@@ -69,8 +69,8 @@ def _records(
     for step in [*ports, *(step for step in steps if step.op.type != OpType.Input)]:
         if isinstance(step.note, Unsupported):
             place = step.place
-            source = place.source or (place.layer and f"layer '{place.layer}'")
-            g.job.gaps.setdefault((str(step.note), printable(source, 400)), []).append(place)
+            source = place.source or (place.layer and f"layer '{printable(place.layer)}'")
+            g.job.gaps.setdefault((str(step.note), source), []).append(place)
         for wire in step.outputs:
             if wire not in ids:
                 ids[wire] = b.tensor(wire.name or names[step])

@@ -1,7 +1,9 @@
 """Tracing a module down to the ops that have emitters."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from .emitters.spectrum import KEPT
 from .internals import all_decompositions, replacing_kernels
 from .opaque import Call, recording
 from .registry import EMITTERS, REWRITES, by_position
+from .walk import users_line
 
 torch_decompositions = functools.cache(all_decompositions)
 
@@ -36,7 +39,7 @@ def capture(module: Flattened, substitutes: Substitutes) -> Capture:
     decisions: list[Condition] = []
     with (
         quiet(),
-        explained(MNNError, "torch.export cannot trace it"),
+        _explained(),
         recording(calls),
         substituting(substitutes),
     ):
@@ -48,6 +51,19 @@ def capture(module: Flattened, substitutes: Substitutes) -> Capture:
             name = str(output.target).removeprefix("module.")
             raise MNNError(f"it changes '{name}' as it runs, and a file keeps nothing between calls")
     return Capture(program, calls, assumptions(program, len(module.examples), decisions))
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        with explained(MNNError, "torch.export cannot trace it"):
+            yield
+    except MNNError as error:
+        cause: Any = error.__cause__
+        frames = [(x.filename, x.lineno, x.line) for x in traceback.extract_tb(cause.__traceback__)]
+        advice = " A branch or a loop that depends on data must use torch.cond or torch.while_loop."
+        where = f"\n  at {line}" if (line := users_line(frames)) else ""
+        raise MNNError(f"{error}{advice * ('data-dependent' in str(error))}{where}") from cause
 
 
 def _export(module: Flattened, decisions: list[Condition]) -> ExportedProgram:

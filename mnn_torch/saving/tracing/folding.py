@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from ...format.schema import BinaryOp, BinaryOpOperation, Convolution2D, OpType, Scale
+from ...format.schema import BinaryOp, BinaryOpOperation, Convolution2D, LayerNorm, OpType, Scale
 from .builder import Builder
 from .graph import to_array
+from .registry import aten
 from .values import Value, without_repeats
 
 
 def scaled(g: Builder, x: Value, scale: Tensor | None, shift: Tensor | None) -> Value | None:
-    """``x * scale + shift`` without leaving NC4HW4, if ``x`` is there and they only vary by channel."""
+    """``x * scale + shift`` as part of the op that gives ``x``, or else without leaving NC4HW4, if it can be."""
+    if x.source is not None and isinstance(x.wire.step.op.main, LayerNorm):
+        return _with_gains(g, x, scale, shift)
     if x.source is None or not x.wire.is_packed or not x.is_float:
         return None
     a, b = (_per_channel(x, torch.tensor(own) if t is None else t) for t, own in ((scale, 1.0), (shift, 0.0)))
@@ -32,6 +35,25 @@ def scaled(g: Builder, x: Value, scale: Tensor | None, shift: Tensor | None) -> 
     return g.in_place(OpType.Scale, Scale(channels=len(a), scale_data=a, bias_data=b), x)
 
 
+def as_rms_norm(g: Builder, x: Any) -> Value | None:
+    """One op for the node ``x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps)``, as most models write it."""
+    first, node = g.node.args[:2] if g.job.place.op == "mul" else (None, None)
+    settings = []
+    for target in (aten.rsqrt.default, aten.add.Tensor, aten.mean.dim, aten.pow.Tensor_Scalar):
+        if not isinstance(node, fx.Node) or node.target is not target or node.kwargs:
+            return None
+        node, *rest = node.args
+        settings += rest
+    if (
+        node is not first
+        or settings[1:] != [[-1], True, 2]
+        or not isinstance(settings[0], float)
+        or x.rank < 2
+    ):
+        return None
+    return g.op(OpType.LayerNorm, LayerNorm(axis=(-1,), epsilon=settings[0], use_rms_norm=True), x)
+
+
 def activated(g: Builder, x: Value, low: Any, high: Any) -> Value | None:
     """A ReLU or a ReLU6 as part of the op that gives ``x``, if that can hold it."""
     if low != 0 or high not in (6, math.inf) or x.source is None or x.wire.shared or not x.is_float:
@@ -44,6 +66,24 @@ def activated(g: Builder, x: Value, low: Any, high: Any) -> Value | None:
     if high == math.inf and is_sum and all(wire.shape == x.wire.shape for wire in step.inputs):
         return _again(g, x, replace(step.op.main, activation_type=1))
     return None
+
+
+def _with_gains(g: Builder, x: Value, scale: Tensor | None, shift: Tensor | None) -> Value | None:
+    p, size = x.wire.step.op.main, x.wire.shape[-1:]
+    fits = all(
+        t is None or (t.ndim <= x.rank and t.shape[-1:] == size == (t.numel(),)) for t in (scale, shift)
+    )
+    if not fits or not _is_own(x) or x.order or x.shape[-1:] != size:
+        return None
+    a, b = (
+        to_array(torch.full(size, own) if t is None else t).reshape(-1)
+        for t, own in ((scale, 1.0), (shift, 0.0))
+    )
+    return _again(
+        g,
+        x,
+        replace(p, gamma=p.gamma * a, beta=p.beta * a + b) if len(p.gamma) else replace(p, gamma=a, beta=b),
+    )
 
 
 def _per_channel(x: Value, data: Tensor) -> np.ndarray | None:

@@ -24,8 +24,8 @@ def untraced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Replace functions such as ``torch.lstm``, also where ``torch.nn`` looks them up."""
-    with mock.patch.multiple(torch._VF, create=True, **kernels), mock.patch.multiple(torch, **kernels):
+    """Replace functions such as ``torch.lstm`` where ``torch.nn`` looks them up."""
+    with mock.patch.multiple(torch._VF, create=True, **kernels):
         yield
 
 

@@ -1,6 +1,8 @@
 """Running the emitters over a traced graph."""
 
+import contextlib
 import operator
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +13,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from ...format.errors import printable
 from ...format.schema import Op, OpType
 from ...support.internals import tree_leaves, tree_map
 from .builder import LARGEST_FOLDED, Builder
@@ -23,7 +26,12 @@ from .values import Place, Unsupported, Value, constant, is_fixed
 
 _NUMBERS = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {3,}(.+))?')
-_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[2]) + "/", "<")
+_LIBRARIES = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[2]}{os.sep}",
+    contextlib.__file__,
+    "<",
+)
 _FEW_READERS = 2
 
 
@@ -98,7 +106,11 @@ class Walk:
         """The result of an op that has no elements, or that reads only constants."""
         target = node.target
         results = [x for x in tree_leaves(g.out) if isinstance(x, Value)]
-        if results and all(is_fixed(*x.shape) and x.numel == 0 for x in results):
+        if (
+            results
+            and all(is_fixed(*x.shape) and x.numel == 0 for x in results)
+            and None not in tree_leaves(g.out)
+        ):
             return tree_map(lambda x: constant(torch.empty(x.shape, dtype=x.dtype)), g.out)
         if not isinstance(target, OpOverload) or target is WHOLE or _is_random(target):
             return None
@@ -131,11 +143,15 @@ class Walk:
     def _place(self, node: fx.Node) -> Place:
         stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         layer = re.sub(r"^module\.?", "", stack[-1]) if stack else ""
-        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-        source = "{}:{}: {}".format(*own[-1]).rstrip(": ") if own else ""
+        source = users_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
         op = getattr(node.target, "__name__", "").partition(".")[0]
         return Place(layer, op, layer in self._leaves, source)
+
+
+def users_line(frames: Sequence[tuple[str, Any, Any]]) -> str:
+    """The innermost of these files, line numbers and texts that is neither torch's nor ours."""
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    return printable("{}:{}: {}".format(*own[-1]).rstrip(": "), 400) if own else ""
 
 
 def describe(g: Builder, traced: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from dataclasses import replace
 
 import pytest
 import torch
@@ -120,25 +121,17 @@ def test_state_is_refused_and_not_changed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "function", "found"),
+    ("emitter", "found"),
     [
-        ("sigmoid", lambda g, x: g.unary("TANH", x), "the imported file gives an error"),
-        (
-            "sigmoid",
-            lambda g, x: g.binary("ADD", g.binary("MUL", x, 0.0), 0.5),
-            "the imported file gives an error",
-        ),
-        ("signbit", lambda g, x: g.binary("LESS", x, -0.5), "MNN gives an error"),
+        (lambda g, x, y: g.binary("GREATER", x, y), "the imported file gives an error"),
+        (lambda g, x, y: g.binary("GREATER_EQUAL", x, x), "the imported file gives an error"),
+        (lambda g, x, y: replace(g.binary("LESS", x, y), dtype=torch.bool), "MNN gives an error"),
     ],
     ids=["wrong", "right on the example alone", "wrong in MNN alone"],
 )
-def test_a_wrong_file_replaces_nothing(name, function, found, monkeypatch, tmp_path):
-    monkeypatch.setitem(registry.EMITTERS, torch.ops.aten.sigmoid.default, function)
-    if name == "signbit":
-        monkeypatch.setitem(
-            registry.EMITTERS, torch.ops.aten.lt.Scalar, lambda g, x, y: g.binary("LESS", x, y)
-        )
-    module = Function(torch.sigmoid if name == "sigmoid" else lambda x: x - 1 < -0.5)
+def test_a_wrong_file_replaces_nothing(emitter, found, monkeypatch, tmp_path):
+    monkeypatch.setitem(registry.EMITTERS, torch.ops.aten.lt.Scalar, emitter)
+    module = Function(lambda x: x - 1 < -0.5)
     (path := tmp_path / "m.mnn").write_bytes(b"old")
     with pytest.raises(mnn_torch.MNNError, match=found):
         mnn_torch.save(module, path, (torch.zeros(8),))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..builder import Builder
-from ..folding import scaled
+from ..folding import as_rms_norm, scaled
 from ..registry import aten, emits, prims, rewrites
 from ..values import Unsupported, Value, stored_type
 
@@ -95,6 +95,8 @@ def sub(g: Builder, a: Any, b: Any, alpha: Any) -> Value:
 
 @emits(aten.mul.Tensor, aten.mul.Scalar)
 def mul(g: Builder, a: Any, b: Any) -> Value:
+    if normalized := as_rms_norm(g, a):
+        return normalized
     a, b = operands(g, a, b)
     a, b = (b, a) if a.const is not None else (a, b)
     return (b.const is not None and scaled(g, a, b.const, None)) or g.wrapped(g.binary("MUL", a, b))

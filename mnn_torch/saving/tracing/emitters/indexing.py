@@ -8,7 +8,7 @@ import torch
 from ....format.schema import Extra, OpType
 from ..builder import Builder
 from ..registry import aten, emits
-from ..values import Size, Value, broadcast_shape, constant
+from ..values import Size, Value, broadcast_shape, constant, without_repeats
 
 
 @emits(aten.embedding.default)
@@ -27,6 +27,8 @@ def gather(g: Builder, x: Value, dim: int, indices: Value, _: bool = False) -> V
     x, indices = (g.with_rank(item, max(item.rank, 1)) for item in (x, indices))
     for other in range(x.rank):
         x = x if other == axis else g.slice(x, other, 0, indices.shape[other])
+    if indices.const is not None and (core := without_repeats(indices.const)).numel() == core.shape[axis]:
+        return g.gather(x, axis, constant(core.flatten().expand(indices.shape[axis])))
     like = Value(indices.shape, x.dtype)
     return g.op(OpType.GatherElements, None, x, indices, g.sizes.vector([axis]), like=like)
 

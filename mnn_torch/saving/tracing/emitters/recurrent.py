@@ -10,6 +10,7 @@ from torch import Tensor
 from ....format.schema import LSTM, OpType, RNNParam
 from ..builder import Builder
 from ..opaque import whole
+from ..registry import aten, rewrites
 from ..values import Value, constant
 
 _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,)}
@@ -39,6 +40,10 @@ def _traced(cell: str, kernel: Callable[..., Any], *args: Any) -> Any:
 
 
 KERNELS = {cell: functools.partial(_traced, cell, getattr(torch, cell)) for cell in _GATES}
+"""For ``torch.nn``'s layers, whose length would be fixed by the time that a rewrite sees them."""
+
+for _cell in _GATES:
+    rewrites(getattr(aten, _cell).input)(functools.partial(_traced, _cell, lambda *_: ...))
 
 
 def _shapes(cell: str, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
