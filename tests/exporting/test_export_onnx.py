@@ -76,7 +76,7 @@ def test_a_graph_exported_for_one_sample_takes_any_number(name, tmp_path):
 
 def test_a_first_axis_that_is_time_stays_free(tmp_path):
     network, file = converted(ALONG_TIME["softmax"], [VECTOR], tmp_path, free=True)
-    mnn_torch.export_onnx(mnn_torch.load(file), path := tmp_path / "out.onnx")
+    mnn_torch.export_onnx(mnn_torch.load(file, batching="graph"), path := tmp_path / "out.onnx")
     x = torch.rand(10, *VECTOR)
     assert_matches(run(path, {"x0": x}), network(x), 1e-5)
 
