@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch import nn
 
@@ -23,6 +24,17 @@ def test_save_of_any_module(device, tmp_path):
     mnn_torch.save(module.to(device), tmp_path / "model.mnn", (x.to(device),))
     assert all(weight.device == device for weight in module.state_dict().values())
     assert_matches(mnn_torch.load(tmp_path / "model.mnn")(x), expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_save_of_preprocessing_and_an_imported_model(device, tmp_path):
+    process = ops.ImageProcess(
+        (12, 10), matrix="letterbox", wrap="zero", normal=1 / 255, output_layout="NCHW"
+    )
+    pipeline, x = nn.Sequential(process, classifier()), torch.randint(256, (1, 36, 20, 3), dtype=torch.uint8)
+    expected = pipeline(x)
+    mnn_torch.save(pipeline.to(device), tmp_path / "model.mnn", (x.to(device),))
+    assert_matches(mnn_torch.load(tmp_path / "model.mnn")(x), expected, 1e-4)
 
 
 def test_source_is_the_cpus_and_runs_on_the_device(device, tmp_path):

@@ -124,6 +124,3 @@ def _by_quads(start: Tensor, step: Tensor, index: Tensor, kept: Tensor, length: 
 
 def _to_chroma(position: Tensor) -> Tensor:
     return (position - 0.01) / 2
-
-
-cached_points = fixed_points

@@ -216,9 +216,8 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
             scaled = eager.Channels(tuple(picks), s.mean, s.normal)
             channels = eager.Channels.unscaled(picks) if dtype == torch.uint8 else scaled
             return eager.resample(image, matrix, s, channels, s.output_layout != "NHWC").to(dtype)
-        planes = eager.resample(
-            image, matrix, s, eager.Channels.unscaled(range(image.shape[1])), True
-        ).unbind(1)
+        channels = eager.Channels.unscaled(range(image.shape[1]))
+        planes = eager.resample(image, matrix, s, channels, planar=True).unbind(1)
     else:
         bilinear = s.filter == "bilinear"
         stepping = "quads" if image.shape[1] == 4 and not bilinear else "single"
@@ -230,4 +229,4 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
         planes = [
             (p.to(work) - mean) * normal for p, mean, normal in zip(planes, s.mean, s.normal, strict=True)
         ]
-    return from_nchw(torch.stack([plane.to(dtype) for plane in planes], 1), s.output_layout).contiguous()
+    return from_nchw(torch.stack(planes, 1).to(dtype), s.output_layout).contiguous()

@@ -116,6 +116,11 @@ def test_casting_changes_the_output_but_not_the_coordinates(dtype, matrix):
     assert_same(process(x.to(dtype)), expected)
 
 
+def test_a_half_module_under_autocast_to_another_type():
+    process, x = ops.ImageProcess((7, 10), dest_format="HSV").half(), pixels(1, 9, 12, 3)
+    assert_same(torch.autocast("cpu", torch.bfloat16)(process)(x), process(x))
+
+
 def test_state_holds_a_learned_matrix_only():
     assert not build("turn").state_dict()
     assert (

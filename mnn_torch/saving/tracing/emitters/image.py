@@ -6,7 +6,7 @@ from torch import Tensor
 from .... import ops
 from ....ops.image import colour
 from ....ops.image.pixels import taps
-from ....ops.image.points import cached_points
+from ....ops.image.points import fixed_points
 from ....ops.image.rounding import round_half_up
 from ....ops.image.settings import Settings
 from ....ops.image.transforms import FixedMatrix, is_separable
@@ -37,7 +37,7 @@ def _sample(x: Tensor, matrix: FixedMatrix, s: Settings, channels: list[int]) ->
     bilinear, interleaved = s.filter == "bilinear", s.layout == "NHWC"
     with untraced():
         stepping = "quads" if depth == 4 and not bilinear else "single"
-        u, v, inside = cached_points(matrix, (height, width), s.size, x.device, s.wrap == "zero", stepping)
+        u, v, inside = fixed_points(matrix, (height, width), s.size, x.device, s.wrap == "zero", stepping)
         (rows, down), (columns, across) = _taps(v, height, bilinear), _taps(u, width, bilinear)
         planes = torch.tensor(channels).view(-1, 1)
         if interleaved:
