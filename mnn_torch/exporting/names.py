@@ -12,7 +12,7 @@ Dims = tuple[int | str, ...]
 def name_interface(
     model: Any,
     inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
+    outputs: Sequence[str],
     batch: Collection[tuple[int, int]],
 ) -> tuple[dict[str, Dims], dict[str, Dims]]:
     """Name the inputs, outputs and free dimensions of an ``onnx_ir.Model``, and return both sides' shapes.
@@ -25,13 +25,13 @@ def name_interface(
     ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of this machine.
     graph = model.graph
     interface = {spec.name: value for spec, value in zip(inputs, graph.inputs, strict=True)}
-    for i, spec in enumerate(outputs):
+    for i, output in enumerate(outputs):
         value = graph.outputs[i]
-        if spec.name not in interface and (value.producer() is None or value in interface.values()):
+        if output not in interface and (value.producer() is None or value in interface.values()):
             graph.append(node := ir.node("Identity", [value]))
             node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
             value = node.outputs[0]
-        graph.outputs[i] = interface.setdefault(spec.name, value)
+        graph.outputs[i] = interface.setdefault(output, value)
 
     values = list(ir.convenience.create_value_mapping(graph, include_subgraphs=False).values())
     for inner in graph.subgraphs():
@@ -51,15 +51,13 @@ def name_interface(
         if value.shape is not None:
             value.shape = ir.Shape([_reworded(size, words) for size in value.shape])
 
-    def shapes(specs: Sequence[TensorSpec]) -> dict[str, Dims]:
+    def shapes(names: Sequence[str]) -> dict[str, Dims]:
         return {
-            spec.name: tuple(
-                size if isinstance(size, int) else str(size) for size in interface[spec.name].shape or ()
-            )
-            for spec in specs
+            name: tuple(size if isinstance(size, int) else str(size) for size in interface[name].shape or ())
+            for name in names
         }
 
-    return shapes(inputs), shapes(outputs)
+    return shapes([spec.name for spec in inputs]), shapes(outputs)
 
 
 def _dimension_words(

@@ -1,16 +1,21 @@
 """``export_onnx`` and ``mnn-torch export``: ONNX Runtime must give what MNN gives, by the same names."""
 
+import itertools
+
 import onnx
 import onnxruntime
 import pytest
 import torch
 
 import mnn_torch
+import mnn_torch.data
 from mnn_torch import MNNError, data
 from mnn_torch.cli import main
 from mnn_torch.extend import lowers
 from mnn_torch.format.schema import OpType
 from mnn_torch.importer import registry
+from mnn_torch.ops.quantized.convolution import Int8Conv2d
+from mnn_torch.ops.quantized.rounding import Grid
 from tests.model.test_batches import ALONG_TIME, ASSUMING_ONE, IMAGE, VECTOR, converted, singles
 from tests.model.test_model import HOSTILE, chain, plugin_file
 from tests.support import oracle
@@ -125,3 +130,33 @@ def test_the_command_refuses_a_bad_target(target, tmp_path, capsys):
     assert main(["export", str(model), str(tmp_path / target)]) != 0
     assert capsys.readouterr().err.count("\n") == 1
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [file]
+
+
+def test_any_module(tmp_path):
+    class Classifier(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.upscaler, self.norm = mnn_torch.load(mnn_torch.data.UPSCALER), torch.nn.BatchNorm2d(3)
+
+        def forward(self, image):
+            return {"label": self.norm(self.upscaler(image)).mean((2, 3)).argmax(1)}
+
+    module, shapes = Classifier(), {"image": {0: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}}
+    report = mnn_torch.export_onnx(
+        module, tmp_path / "m.onnx", (torch.rand(1, 3, 6, 8),), dynamic_shapes=shapes
+    )
+    assert (report.inputs, report.outputs) == ({"image": ("size0", 3, 6, "width")}, {"label": ("size0",)})
+    assert module.training and len(report.errors) > 1
+
+
+def test_int8_layers_become_quantised_ops(tmp_path):
+    import onnx
+
+    torch.manual_seed(0)
+    grids = Grid(0.02), Grid(0.01, -3, -3, 127), Grid(0.005, 5)
+    layers = [Int8Conv2d(3, 3, 3, input_grid=a, output_grid=b) for a, b in itertools.pairwise(grids)]
+    x = (torch.randint(-100, 100, (1, 3, 9, 9)) * 0.02,)
+    report = mnn_torch.export_onnx(torch.nn.Sequential(*layers), tmp_path / "m.onnx", x, free_batch=False)
+    kinds = [node.op_type for node in onnx.load(report.path).graph.node]
+    assert [kinds.count(kind) for kind in ("QuantizeLinear", "DequantizeLinear", "Conv")] == [3, 7, 2]
+    assert max(report.errors.values()) < 0.02

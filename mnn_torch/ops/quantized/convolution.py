@@ -89,6 +89,14 @@ class Int8Conv2d(Float32Buffers, nn.Conv2d):
             bias = round_through_(bias / (divisor * self.input_grid.scale), "even")
         return Integers(weight, scale, bias)
 
+    def real_bias(self) -> Tensor:
+        """The bias of :meth:`integers` in the output's real units."""
+        _, scale, bias = self.integers()
+        if self.form == "float_bias":
+            return bias
+        holds_zero = self.form == "integer_bias" and self.output_grid is not None
+        return bias * scale * self.input_grid.scale - (self.output_grid.zero if holds_zero else 0)  # type: ignore[union-attr]
+
     def forward(self, x: Tensor) -> Tensor:
         if (whole := substituted(Int8Conv2d, self, x)) is not None:
             return whole

@@ -24,6 +24,19 @@ class Grid:
     low: float = -128.0
     high: float = 127.0
 
+    def contains(self, other: "Grid") -> bool:
+        """Whether each point of ``other`` is one of this grid's."""
+        inside = (
+            self.low - self.zero <= other.low - other.zero
+            and other.high - other.zero <= self.high - self.zero
+        )
+        return inside and self.scale == other.scale
+
+    def in_int8(self) -> "Grid":
+        """The same points, with codes that fit in an int8."""
+        shift = 0 if self.low >= -128 and self.high <= 127 else 127 - self.high
+        return Grid(self.scale, self.zero + shift, self.low + shift, self.high + shift)
+
 
 def reciprocal(scale: float) -> float:
     """The float32 factor that MNN quantises with. A scale of 0 marks a tensor that is always 0."""

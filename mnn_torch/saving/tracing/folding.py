@@ -16,7 +16,7 @@ from .values import Value, without_repeats
 
 
 def scaled(g: Builder, x: Value, scale: Tensor | None, shift: Tensor | None) -> Value | None:
-    """``x * scale + shift`` as part of the op that gives ``x``, or else without leaving NC4HW4, if it can be."""
+    """``x * scale + shift`` in the op that gives ``x``, or else in NC4HW4, if either can be."""
     if x.source is not None and isinstance(x.wire.step.op.main, LayerNorm):
         return _with_gains(g, x, scale, shift)
     if x.source is None or not x.wire.is_packed or not x.is_float:

@@ -36,10 +36,8 @@ def _fits_int8(layer: Int8Conv2d, x: Tensor) -> bool:
 def int8_convolution(g: Builder, layer: Int8Conv2d, x: Value) -> Value:
     codes, scale, bias = layer.integers()
     source, target = layer.input_grid, layer.output_grid
-    if layer.form == "integer_bias":
-        if layer.depthwise:  # Its kernel truncates the bias to these integers again.
-            bias = bias + bias.sign() / 4
-        bias = bias * scale * source.scale - (target.zero if target else 0)
+    nudge = layer.depthwise and layer.form != "float_bias"  # That kernel truncates it to integers again.
+    bias = layer.real_bias() + nudge * bias.sign() * scale * source.scale / 4
     if target is not None:
         wire = _annotated(g, x, source)
         x = Value(x.shape, x.dtype, wire)
@@ -64,13 +62,12 @@ def int8_convolution(g: Builder, layer: Int8Conv2d, x: Value) -> Value:
 
 @keeps(fake_quantize, lambda x, grid, rounding: fake_quantize(x, *vars(grid).values(), rounding))
 def round_to_grid(g: Builder, x: Value, grid: Grid, rounding: Rounding) -> Value:
-    low, high = grid.low - grid.zero, grid.high - grid.zero
     if x.source is not None:
         own = _grid_of(x.wire)
-        if own and own.scale == grid.scale and low <= own.low - own.zero and own.high - own.zero <= high:
+        if own and grid.contains(own):
             return x
         step = x.wire.step
-        if isinstance(step.op.main, BinaryOp) and _runs_in_int8(x.wire) and high - low <= 255:
+        if isinstance(step.op.main, BinaryOp) and _runs_in_int8(x.wire) and grid.high - grid.low <= 255:
             inputs = [_annotated(g, Value(wire.shape, x.dtype, wire), _grid_of(wire)) for wire in step.inputs]  # type: ignore[arg-type]
             again = g.step(step.op, inputs, [(x.wire.shape, x.wire.dtype, x.wire.layout)])
             again.place, again.outputs[0].grid = step.place, _record(grid)
@@ -154,9 +151,5 @@ def _would_spread(wire: Wire) -> bool:
 
 
 def _record(grid: Grid) -> TensorQuantInfo:
-    """A grid whose codes are numbered so that they fit in an int8."""
-    fits = grid.low >= -128 and grid.high <= 127
-    shift = 0 if fits else 127 - grid.high
-    return TensorQuantInfo(
-        grid.scale, grid.zero + shift, grid.low + shift, grid.high + shift, DataType.DT_INT8
-    )
+    grid = grid.in_int8()
+    return TensorQuantInfo(grid.scale, grid.zero, grid.low, grid.high, DataType.DT_INT8)
