@@ -27,13 +27,15 @@ def readings(graph: SourceGraph, head: int, classes: range | None = None) -> lis
     width = result.meta.shape[channel_axis(result)]
     # A head has several boxes for each pixel if that is what gives the values of a box an axis of their own.
     for count in range(width, classes.stop - 1 if classes else 0, -1):
-        found = list(_by_part(graph, head, count, classes)) if width % count == 0 else []
-        if apart := [
-            x for x in found if not x.following.conflict and x.following.keeps_boxes_apart(graph.outputs)
-        ]:
-            return _likeliest(apart, graph)
-    found = list(_by_part(graph, head, width, classes))
-    return _likeliest([x for x in found if not x.following.conflict], graph) or found[-1:]
+        found = _likeliest(graph, head, count, classes) if width % count == 0 else []
+        if apart := [x for x in _feasible(found) if x.following.keeps_boxes_apart(graph.outputs)]:
+            return apart
+    found = _likeliest(graph, head, width, classes)
+    return _feasible(found) or found[-1:]
+
+
+def _feasible(found: list[Reading]) -> list[Reading]:
+    return [x for x in found if not x.following.conflict]
 
 
 def _by_part(graph: SourceGraph, head: int, count: int, classes: range | None) -> Iterator[Reading]:
@@ -47,8 +49,12 @@ def _by_part(graph: SourceGraph, head: int, count: int, classes: range | None) -
             yield Reading(count, part, following)
 
 
-def _likeliest(found: list[Reading], graph: SourceGraph) -> list[Reading]:
-    """Classes are used, go through a sigmoid or a softmax, and are not decoded as coordinates are."""
+def _likeliest(graph: SourceGraph, head: int, count: int, classes: range | None) -> list[Reading]:
+    """Classes are used, go through a sigmoid or a softmax, and are not decoded as coordinates are.
+
+    A part that cannot change still counts here, or another would be taken in its place.
+    """
+    found = list(_by_part(graph, head, count, classes))
     found = [x for x in found if not _is_dropped(x.following, graph)] or found
     scored = [x for x in found if x.following.is_scored]
     plain = [x for x in found if not x.following.is_decoded]
@@ -62,4 +68,4 @@ def _likeliest(found: list[Reading], graph: SourceGraph) -> list[Reading]:
 def _is_dropped(following: Following, graph: SourceGraph) -> bool:
     """Whether slices alone read the classes, and pass them over."""
     only_moved = all(has(op.type, Trait.MOVES | Trait.KEEPS_WIDTH) for op in following.path)
-    return only_moved and following.tracks.keys().isdisjoint(graph.outputs)
+    return only_moved and not following.conflict and following.tracks.keys().isdisjoint(graph.outputs)

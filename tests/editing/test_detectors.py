@@ -175,6 +175,23 @@ def test_classes_that_the_graph_does_not_show_have_to_be_named(convert):
     assert sorted(y.shape[1] for y in model(X)) == [4, 8]
 
 
+class Picked(Detector):
+    """One class, which the graph picks by its position."""
+
+    def __init__(self, classes):
+        super().__init__(cls=(5, 5))
+
+    def forward(self, x):
+        y = torch.cat([y.flatten(2) for _, y in self.maps(x, "cls")], 2)
+        return y[:, :4] * 8, y[:, 4].sigmoid()
+
+
+def test_coordinates_are_not_taken_for_classes_that_cannot_change(convert):
+    model = mnn_torch.load(convert(Picked)[1])
+    with pytest.raises(mnn_torch.MNNError, match="picks a single class"):
+        mnn_torch.replace_head(model, 7, layer=named(model, "cls"))
+
+
 class Tied(Detector):
     def __init__(self, classes):
         super().__init__(cls=(classes,) * 2)
