@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from . import bits as bitstream
 from .decode import (
+    Codes,
     Encoding,
     conv_codes,
     conv_weight,
@@ -19,6 +20,7 @@ from .decode import (
     stored_scales,
 )
 from .errors import MNNError
+from .scales import searched
 from .schema import Convolution2D, Convolution2DCommon, IDSTQuan, ScaleStorageType
 from .schema.record import FloatArray, Int8Array
 
@@ -35,45 +37,59 @@ def encode_conv(
     symmetric: bool = False,
     block: int | None = None,
     half_scales: bool = False,
+    search: bool = False,
 ) -> Convolution2D:
     """A copy of ``p`` that holds ``weight`` as "float32", "fp16", or "int2" to "int8" (also 2 to 8).
 
     ``weight`` is in file order, which for a deconvolution is (in, out/group, kH, kW). Integers get a
     scale for each of ``output_count`` equal runs of it, as from MNN's converter: a filter of a
     convolution. With ``block`` they get one per ``block`` input channels, where it divides those.
+    Each weight lands within half a step, unless ``search`` looks for the integers, scales and offsets that
+    should change the layer's outputs least. That needs offsets and float32 scales.
     """
     if storage not in ("float32", "fp16", *_BITS):
         raise ValueError(f"storage must be 'float32', 'fp16' or 'int2' to 'int8', got {storage!r}")
     if block is not None and block < 1:
         raise ValueError(f"block must be positive, got {block}")
-    old = p.quan_parameter or IDSTQuan()
-    if old.has_scale_int or (p.symmetric_quan is not None and len(p.symmetric_quan.weight)):
-        raise MNNError("the layer computes in int8, so its weights cannot change storage")
-    values = np.asarray(weight, np.float32).reshape(-1)
-    p = replace(p, weight=_NOTHING, quan_parameter=None, sparse_parameter=None, external=())
+    if search and (symmetric or half_scales):
+        raise ValueError("search cannot be combined with symmetric or half_scales")
+    old, values, p = p.quan_parameter, np.asarray(weight, np.float32).reshape(-1), _without_weights(p)
     if storage == "float32":
         return replace(p, weight=values)
     if storage == "fp16":
         return replace(p, quan_parameter=IDSTQuan(type=Encoding.HALF, buffer=to_half(values).view(np.int8)))
-    common = p.common or Convolution2DCommon()
-    groups = common.output_count
-    if groups < 1 or not values.size or values.size % groups:
-        raise MNNError(f"{values.size:,} weights do not fit {groups} output channels")
-    run = (block or 0) * common.kernel_x * common.kernel_y
-    if run > 0 and values.size // groups % run == 0:
-        groups = values.size // run
-    bits = _BITS[storage]
-    quan = IDSTQuan(
-        type=Encoding.PACKED,
-        quant_scale=1.0,
-        scale_in=old.scale_in,
-        scale_out=old.scale_out,
-        a_max_or_bits=bits,
-        a_min=0 if symmetric else -(1 << (bits - 1)),
-        read_type=0 if symmetric else groups,
-        scale_storage=ScaleStorageType.FP16 if half_scales else ScaleStorageType.FP32,
-    )
+    filters, bits = (p.common or Convolution2DCommon()).output_count, _BITS[storage]
+    if filters < 1 or not values.size or values.size % filters:
+        raise MNNError(f"{values.size:,} weights do not fit {filters} output channels")
+    groups = filters * scales_per_filter(p, values.size // filters, block)
+    if search:
+        _check_finite(values)
+        kernel = (p.common.kernel_y, p.common.kernel_x) if p.common else (1, 1)
+        codes = searched(values.reshape(groups, -1), bits, kernel)
+        _check_finite(codes.scale, codes.offset)
+        return encode_codes(replace(p, quan_parameter=old), codes)
+    quan = _header(old, bits, 0 if symmetric else groups)
+    quan.scale_storage = ScaleStorageType.FP16 if half_scales else ScaleStorageType.FP32
     return replace(p, quan_parameter=_with_codes(*_quantize(quan, values.reshape(groups, -1), bits), bits))
+
+
+def encode_codes(p: Convolution2D, codes: Codes) -> Convolution2D:
+    """A copy of ``p`` that holds these very integers. Symmetric ones are sparse if that is smaller."""
+    quan = _header(p.quan_parameter, codes.bits, codes.scale.size if codes.asymmetric else 0)
+    if codes.asymmetric:
+        lowest = codes.offset + lowest_code(quan) * codes.scale
+        quan = _with_scales(quan, np.stack([lowest, codes.scale], axis=1).reshape(-1))
+    else:
+        quan = replace(_with_scales(quan, codes.scale), type=Encoding.SPARSE)
+    quan = _with_codes(quan, codes.q.reshape(codes.scale.size, -1), codes.bits)
+    return replace(_without_weights(p), quan_parameter=quan)
+
+
+def scales_per_filter(p: Convolution2D, length: int, block: int | None) -> int:
+    """For filters of ``length`` weights: one for each ``block`` channels if it divides those, else 1."""
+    common = p.common or Convolution2DCommon()
+    run = (block or 0) * common.kernel_x * common.kernel_y
+    return length // run if run > 0 and length % run == 0 else 1
 
 
 def reencode_conv(p: Convolution2D, weight: ArrayLike) -> Convolution2D:
@@ -107,6 +123,27 @@ def with_symmetric_codes(quan: IDSTQuan, q: Int8Array, scale: FloatArray, bits: 
 def to_half(values: ArrayLike) -> np.ndarray:
     """Flat float16, saturating where a plain cast would give infinity, as MNN's converter does."""
     return np.clip(values, -_HALF_MAX, _HALF_MAX).astype("<f2").reshape(-1)
+
+
+def _without_weights(p: Convolution2D) -> Convolution2D:
+    scaled_input = p.quan_parameter is not None and p.quan_parameter.has_scale_int
+    if scaled_input or (p.symmetric_quan is not None and len(p.symmetric_quan.weight)):
+        raise MNNError("the layer computes in int8, so its weights cannot change storage")
+    return replace(p, weight=_NOTHING, quan_parameter=None, sparse_parameter=None, external=())
+
+
+def _header(old: IDSTQuan | None, bits: int, offsets: int) -> IDSTQuan:
+    """The fields for packed integers with so many offsets, before their scales and codes."""
+    old = old or IDSTQuan()
+    return IDSTQuan(
+        type=Encoding.PACKED,
+        quant_scale=1.0,
+        scale_in=old.scale_in,
+        scale_out=old.scale_out,
+        a_max_or_bits=bits,
+        a_min=-(1 << (bits - 1)) if offsets else 0,
+        read_type=offsets,
+    )
 
 
 def _zeros(p: Convolution2D) -> np.ndarray:
@@ -174,9 +211,13 @@ def _with_scales(quan: IDSTQuan, alpha: FloatArray) -> IDSTQuan:
     return replace(quan, alpha=alpha.astype(np.float32))
 
 
-def _round(rows: FloatArray, scale: FloatArray, offset: FloatArray, low: int, high: int) -> Int8Array:
-    if not all(np.isfinite(x).all() for x in (rows, scale, offset)):
+def _check_finite(*arrays: FloatArray) -> None:
+    if not all(np.isfinite(x).all() for x in arrays):
         raise MNNError("cannot quantise: the weights or their scales are NaN or infinite")
+
+
+def _round(rows: FloatArray, scale: FloatArray, offset: FloatArray, low: int, high: int) -> Int8Array:
+    _check_finite(rows, scale, offset)
     with np.errstate(all="ignore"):
         steps = np.where(scale[:, None] == 0, 0, (rows - offset[:, None]) / scale[:, None])
     return np.clip(np.rint(steps), low, high).astype(np.int8)

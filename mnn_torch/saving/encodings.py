@@ -60,7 +60,7 @@ def _convolution(
     if storage == "fp16" and not fits_fp16(values):
         storage = "float32"
     plain = p if in_int8 else replace(p, quan_parameter=None)
-    return encode_conv(plain, values, own if storage == "original" else storage or "float32")
+    return encode_conv(plain, values, own if storage == "original" else storage or "float32", search=True)
 
 
 def _blob(old: Blob, tensor: Tensor, storage: Storage, casts: Sequence[torch.dtype]) -> Blob:

@@ -84,11 +84,14 @@ def test_compression_reports_the_error_that_mnn_shows(weights, name, classifier,
     (x,) = model.example_inputs()
     exact, (rounded,) = model(x).detach().numpy(), oracle.run(tmp_path / "m.mnn", {"x": x}).values()
     assert report.output_error == pytest.approx(np.abs(rounded - exact).max() / np.abs(exact).max(), abs=1e-5)
-    assert (
-        0
-        < max(x.error for x in report.rounded)
-        < (1e-3 if name == "fp16" else 1.01 / (2 ** int(name[3:]) - 1))
-    )
+    stored = mnn_torch.load(tmp_path / "m.mnn")
+    for key, _, error in report.rounded:
+        wanted, found = (x.get_parameter(key).detach() for x in (model, stored))
+        assert 0 < error == pytest.approx(float((found - wanted).abs().max() / wanted.abs().max()))
+        limit = 1e-3 if name == "fp16" else 1.01 / (2 ** int(name[3:]) - 1)
+        # Searched scales clip a few weights, so for them half a step bounds the typical error.
+        typical = float((found - wanted).square().mean().sqrt() / wanted.abs().max())
+        assert (typical if isinstance(weights, int) else error) < limit
     assert report.rounded[0].name in repr(report)
 
 
