@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .model.loading import supported_ops as supported_ops
     from .model.module import Model as Model
     from .optimizing import optimize as optimize
+    from .quantizing import quantize as quantize
     from .reporting.summaries import summary as summary
     from .saving import save as save
 
@@ -31,6 +32,7 @@ _HOMES = {
     "load": ".model.loading",
     "replace_head": ".editing.heads",
     "optimize": ".optimizing",
+    "quantize": ".quantizing",
     "save": ".saving",
     "summary": ".reporting.summaries",
     "supported_ops": ".model.loading",

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..format.errors import MNNError, printable
-from . import chat, compare, demo, export, inspect, pack, run, source, weights
+from . import chat, compare, demo, export, inspect, pack, quantize, run, source, weights
 
-_COMMANDS = (inspect, run, compare, weights, pack, export, source, chat, demo)
+_COMMANDS = (inspect, run, compare, weights, pack, quantize, export, source, chat, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

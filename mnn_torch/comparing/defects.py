@@ -46,6 +46,8 @@ DEFECTS: dict[str, list[tuple[str, Test, str]]] = {
          "on a batch it mixes up the channels' scales"),
         ("Convolution ConvolutionDepthwise", lambda p, s: s.int8 and code_bits(p) == 4,
          "it misreads 4-bit weights in an int8 layer"),
+        ("Convolution", lambda p, s: s.int8 and (p.common.group > 1 or not p.common.input_count),
+         "its int8 kernel misreads the weights of a layer with groups, or with no count of inputs"),
         ("ConvInt8", lacks_scales, "with quanParameter and no annotations it divides 0 by 0"),
         ("Int8ToFloat", reads_packed_bytes,
          "ConvertTensor packs bytes in wider blocks of channels than this op reads them in"),

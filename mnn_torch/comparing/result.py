@@ -1,12 +1,11 @@
 """What a comparison found, as a table, a plot or plain data."""
 
-import io
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..format.errors import printable
-from ..support.extras import require
+from ..support.figures import new_figure
 from ..support.tables import TextTable
 
 if TYPE_CHECKING:
@@ -90,15 +89,7 @@ class Comparison:
 
     def plot(self) -> "Figure":
         """Both errors of each layer, in graph order, as a matplotlib figure."""
-        require("plot", "matplotlib")
-        from matplotlib.figure import Figure
-
-        class Shown(Figure):
-            def _repr_png_(self) -> bytes:  # Notebooks show a plain figure only once pyplot is set up.
-                self.savefig(buffer := io.BytesIO(), format="png")
-                return buffer.getvalue()
-
-        figure = Shown(figsize=(9, 4), dpi=120, layout="constrained")
+        figure = new_figure()
         axes = figure.subplots()
         errors = [error for layer in self.layers for error in (layer.accumulated, layer.local)]
         top = 3 * max(error for error in (1.0, *errors) if math.isfinite(error))

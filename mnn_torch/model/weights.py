@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..graph.origins import Origin
 from ..graph.program import Program
+from .rounded import RoundedWeights
 
 
 class Weight(NamedTuple):
@@ -33,8 +34,9 @@ class Weight(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        """All of its numbers."""
-        return gathered(self.held)
+        """All of its numbers, as its layer computes with them."""
+        rounds = isinstance(self.owner, RoundedWeights) and self.attribute == "weight"
+        return self.owner.rounded(gathered(self.held)) if rounds else gathered(self.held)  # type: ignore[operator]
 
 
 def weights_of(model: nn.Module) -> Iterator[Weight]:

@@ -16,6 +16,7 @@ from .keys import with_same_parameters
 from .packing import Packed, pack
 from .records import updated_net
 from .report import SaveReport
+from .scales import with_learned_scales
 from .storage import Storages
 from .verify import reopened, verify
 
@@ -33,7 +34,7 @@ def rewrite(
     source, resized = model.source, check_edits(model)
     if isinstance(inputs, Mapping):
         inputs = [inputs[spec.name] for spec in model.input_specs if spec.name in inputs]
-    net = updated_net(model, resized, weights)
+    net = with_learned_scales(updated_net(model, resized, weights), model)
     if source.options.outputs is not None:
         net = ending_at(net, [spec.name for spec in model.output_specs])
     side_file = source.external or None if side_file is None else side_file

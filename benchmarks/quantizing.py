@@ -1,0 +1,190 @@
+"""Our quantised files beside those of MNN's own tools, all run in MNN on pictures that neither side saw.
+
+    MNN_TORCH_CORPUS=FOLDER python benchmarks/quantizing.py [--quick] [--time] [--kinds KIND ...] [MODEL ...]
+
+The error is the L2 distance from the float model's output over that output's L2 norm, for the worst output.
+Each row gives it twice: on other crops of the calibration photos, and on crops of other photos.
+MNN's side is the best of KL and EMA for int8, and of ``--hqq`` with four block sizes for 4 bits. Its files
+are kept in ``--cache``. ``--time`` adds the seconds that ``quantize`` took, and each int8 file's time in MNN.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+import mnn_torch
+from mnn_torch.runtime import MNNProcess, MNNRuntimeError, jobs
+
+MODELS = (
+    *("ultraface-rfb320", "mp-blazeface-tflite", "hyperlpr-backbone320-fp16", "hyperlpr-platecls-fp16"),
+    *("mobilefacenet", "zq-landmark106", "peppa-slim160", "deeplabv3-tflite-2024"),
+)
+SETTINGS = {"int8": ("KL", "EMA"), "4-bit": ("hqq", "hqq32", "hqq64", "hqq128"), "no-data": ("hqq",)}
+CALIBRATION = ("astronaut", "coffee", "rocket", "immunohistochemistry", "china.jpg", "camera", "coins")
+TEST = ("chelsea", "flower.jpg", "hubble_deep_field", "page")
+
+
+def crops(names, count, height, width):
+    """Pictures cut at random from these photos, as (N, H, W, 3) bytes."""
+    random, result = np.random.default_rng(0), []
+    for i in range(count):
+        name = names[i % len(names)]
+        photo = load_sample_image(name) if name.endswith(".jpg") else getattr(skimage.data, name)()
+        size = np.array(photo.shape[1::-1])
+        extent = size * random.uniform(0.4, 1)
+        corner = (size - extent) * random.random(2)
+        image = Image.fromarray(photo).convert("RGB")
+        result.append(np.array(image.resize((width, height), Image.BILINEAR, (*corner, *(corner + extent)))))
+    return np.stack(result)
+
+
+class Subject:
+    """A corpus model as float32, with its pictures."""
+
+    def __init__(self, name, cache):
+        corpus = Path(os.environ["MNN_TORCH_CORPUS"], "models")
+        entry = next(x for x in json.loads((corpus / "manifest.json").read_text()) if x["name"] == name)
+        (self.input,) = entry["inputs"]
+        self.folder = Path(cache, name).absolute()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.path = self.folder / "float.mnn"
+        if not self.path.exists():  # The converter leaves weights that are already packed as they are.
+            mnn_torch.save(mnn_torch.load(corpus / f"{name}.mnn"), self.path, weights="float32")
+        self.channels_last = self.input["shape"][-1] == 3
+        self.size = self.input["shape"][1:3] if self.channels_last else self.input["shape"][2:]
+        low, high = self.input["range"]
+        self.normal = (high - low) / 255
+        self.mean = -low / self.normal
+        self.pictures, others = np.split(crops(CALIBRATION, 40, *self.size), [32])
+        self.tests = [self.tensors(others), self.tensors(crops(TEST, 8, *self.size))]
+
+    def tensors(self, pictures):
+        x = ((pictures - self.mean) * self.normal).astype(np.float32)
+        return [item[None] for item in (x if self.channels_last else x.transpose(0, 3, 1, 2).copy())]
+
+    def outputs(self, path, test, process):
+        runs = [process.call(jobs.run, str(path), {self.input["name"]: x}) for x in test]
+        return {name: np.concatenate([run[name].ravel() for run in runs]) for name in runs[0]}
+
+    def errors(self, path, process):
+        """On other crops of the calibration photos, and on other photos."""
+        if not hasattr(self, "expected"):
+            self.expected = [self.outputs(self.path, test, process) for test in self.tests]
+        found = []
+        for test, expected in zip(self.tests, self.expected, strict=True):
+            actual = self.outputs(path, test, process)
+            errors = [np.linalg.norm(actual[name] - y) / np.linalg.norm(y) for name, y in expected.items()]
+            found.append(float(np.nan_to_num(np.max(errors), nan=np.inf)))
+        return found
+
+    def theirs(self, setting, process):
+        """The errors and the path of the file from one setting of MNN's tools. Failures are infinite."""
+        path, record = self.folder / f"{setting}.mnn", self.folder / f"{setting}.json"
+        if not record.exists():
+            try:
+                if not path.exists():
+                    with MNNProcess(timeout=1800) as tool:
+                        self._make(setting, path, tool)
+                errors = self.errors(path, process)
+            except (MNNRuntimeError, KeyError):
+                errors = [np.inf, np.inf]
+            record.write_text(json.dumps(errors))
+        return json.loads(record.read_text()), path
+
+    def _make(self, setting, path, tool):
+        if setting.startswith("hqq"):
+            block = ["--weightQuantBlock", setting[3:]] if setting[3:] else []
+            flags = "--weightQuantBits", "4", "--hqq", *block
+            return tool.call(jobs.convert, str(self.path), str(path), *flags, framework="MNN")
+        (self.folder / "pictures").mkdir(exist_ok=True)
+        for i, picture in enumerate(self.pictures):
+            Image.fromarray(picture).save(self.folder / f"pictures/{i}.png")
+        config = {"format": "RGB", "mean": [self.mean] * 3, "normal": [self.normal] * 3, "batch_size": 1}
+        config |= {"height": self.size[0], "width": self.size[1], "path": f"{self.folder}/pictures/"}
+        (self.folder / "config.json").write_text(json.dumps(config | {"feature_quantize_method": setting}))
+        return tool.call(jobs.quantize, str(self.path), str(path), str(self.folder / "config.json"))
+
+    def ours(self, kind):
+        """Our file, and the seconds that it took."""
+        model, path = mnn_torch.load(self.path), self.folder / f"ours-{kind}.mnn"
+        data, start = map(torch.from_numpy, self.tensors(self.pictures)), time.perf_counter()
+        if kind != "no-data":
+            options = {} if kind == "int8" else {"weights": 4, "activations": None}
+            model = mnn_torch.quantize(model, data, progress=False, **options)
+        mnn_torch.save(model, path, weights=4 if kind == "no-data" else None)
+        return path, time.perf_counter() - start
+
+
+def milliseconds(paths, name, x, layout):
+    """In MNN's process: each file's median time on two threads, taking turns."""
+    import MNN
+
+    manager = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": 2},))
+    modules = [MNN.nn.load_module_from_file(path, [name], [], runtime_manager=manager) for path in paths]
+    variable, times = jobs.to_variable(x, layout), [[] for _ in paths]
+    for _ in range(60):
+        for module, seen in zip(modules, times, strict=True):
+            start = time.perf_counter()
+            module.forward([variable])
+            seen.append(time.perf_counter() - start)
+    return [1000 * statistics.median(seen[10:]) for seen in times]
+
+
+def compare(subject, kind, process, timed):
+    """Print a row, and return our errors over the smallest of MNN's."""
+    files = [subject.theirs(setting, process) for setting in SETTINGS[kind]]
+    theirs, best = np.min([errors for errors, _ in files], 0), min(files)[1]
+    path, seconds = subject.ours(kind)
+    ours = np.array(subject.errors(path, process))
+    row = f"{subject.folder.name:26} {kind:8}"
+    row += "".join(
+        f" | MNN {a:.4f} ours {b:.4f} ratio {b / a:.2f}" for a, b in zip(theirs, ours, strict=True)
+    )
+    row += f" | size {path.stat().st_size / best.stat().st_size:.3f} of {best.stem}'s"
+    if timed:
+        row += f"  made in {seconds:.1f} s"
+    if timed and kind == "int8":
+        from quantizing import milliseconds  # The child cannot import a function of __main__.
+
+        given = subject.input["name"], subject.tests[0][0], subject.input["layout"]
+        with contextlib.suppress(MNNRuntimeError):
+            row += "  MNN's {:.2f} ms, ours {:.2f} ms".format(
+                *process.call(milliseconds, [str(best), str(path)], *given)
+            )
+    print(row, flush=True)
+    return ours / theirs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--kinds", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--cache", default=Path(tempfile.gettempdir(), "mnn-torch-quantizing"))
+    parser.add_argument("--quick", action="store_true", help="one small model")
+    parser.add_argument("--time", action="store_true")
+    args = parser.parse_args()
+    ratios = {kind: [] for kind in args.kinds}
+    with MNNProcess() as process:
+        for name in MODELS[1:2] if args.quick else args.models:
+            subject = Subject(name, args.cache)
+            for kind, found in ratios.items():
+                found.append(compare(subject, kind, process, args.time))
+    for kind, found in ratios.items():
+        for test, column in zip(("other crops", "other photos"), np.transpose(found), strict=True):
+            mean = statistics.geometric_mean(column)
+            print(f"{kind}, {test}: geometric mean {mean:.2f}, worst {max(column):.2f}")
+
+
+if __name__ == "__main__":
+    main()

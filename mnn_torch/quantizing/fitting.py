@@ -1,0 +1,150 @@
+"""Fitting the layers in order, each to the inputs that the already quantised layers before it give.
+
+The target is always the float model's result, so a layer also takes back what it can of the earlier errors.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..format.weights import Codes
+from ..model.module import Model
+from ..ops.quantized.convolution import Int8Conv2d
+from .data import Sample
+from .network import Network, Run, Site, flat, untie
+from .solver import Scheme, round_weights
+from .survey import Use
+
+_WIDEST = 4608
+"""Wider filters are fitted in parts, since the work grows with the cube of the width."""
+_HEAVIEST = 8
+_LIGHTEST = 0.25
+_DOUBT, _SCARCE, _FLOOR = 1e-3, 0.3, 0.02
+
+
+class Fit(NamedTuple):
+    """A layer's new numbers."""
+
+    codes: Codes
+    bias: np.ndarray
+    harm: float
+    """The squared error of the model's outputs that the rounding of its weights is estimated to cause."""
+
+
+def fit_layers(
+    network: Network,
+    draft: Model,
+    chunks: Sequence[Sample],
+    uses: Mapping[Site, Use],
+    schemes: Mapping[Site, Scheme],
+    advance: Callable[[], None],
+) -> dict[Site, Fit]:
+    """Fit the layers of ``draft``, a copy of the network that has its final grids, and update them."""
+    names = {site.name for site in schemes}
+    floats, drafts = ([Run(x, chunk).until(names) for chunk in chunks] for x in (network.program, draft))
+    fits = {}
+    for site in network.sites:
+        if site in schemes:
+            layer, use = draft.get_submodule(site.name), uses[site]
+            untie(layer)
+            sides = zip(floats, drafts, use.rows, strict=True)
+            pairs = ((_patches(site.module, next(a), i), _patches(layer, next(b), i)) for a, b, i in sides)
+            fits[site] = _fit(site, layer, _moments(site, pairs, use.weights), use, schemes[site])
+        advance()
+    return fits
+
+
+def _patches(layer: nn.Module, x: Tensor, rows: Tensor) -> Tensor:
+    """What the filters see at these output pixels, as (groups, pixels, weights of a filter)."""
+    rows = rows.to(x.device)
+    if not isinstance(layer, nn.Conv2d):
+        x = x.reshape(-1, x.shape[-1])
+        return x[rows % max(len(x), 1)][None]
+    if any(layer.padding):
+        x = F.pad(x, [int(layer.padding[i]) for i in (1, 1, 0, 0)])
+    for axis, (size, stride, gap) in enumerate(
+        zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    ):
+        x = x.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
+    count, _, height, width = x.shape[:4]  # Where data decides the count, the two models may differ in it.
+    picked = x[rows // (height * width) % max(count, 1), :, rows // width % height, rows % width]
+    return picked.reshape(len(rows), layer.groups, layer.weight[0].numel()).transpose(0, 1)
+
+
+class _Moments(NamedTuple):
+    """Of a layer's quantised inputs, and of the shortfall in its outputs. Doubles on the CPU."""
+
+    rows: Tensor
+    """How many rows of equal weight they amount to."""
+    inputs: Tensor
+    shortfall: Tensor
+    covariances: list[Tensor]
+    """Of each part of the inputs."""
+    cross: Tensor
+
+
+def _moments(site: Site, pairs: Iterable[tuple[Tensor, Tensor]], weights: Sequence[Tensor]) -> _Moments:
+    matrix, sums, centre = site.matrix, list[Tensor](), None
+    width = -(-matrix.shape[2] // -(-matrix.shape[2] // _WIDEST))
+    typical = torch.cat(list(weights), 1).mean(1, True).nan_to_num(0)
+    for (exact, given), harm in zip(pairs, weights, strict=True):
+        # A pixel counts by its effect on the outputs, but none is ignored and none takes over.
+        weight = ((harm / typical).nan_to_num(0).clamp(max=_HEAVIEST) + _LIGHTEST).to(given)[..., None]
+        shortfall = (exact - given) @ matrix.mT
+        centre = given.mean(1, True).nan_to_num(0) if centre is None else centre  # For float32's sake.
+        x = given - centre
+        weighted = (x * weight).mT
+        terms = [weight.sum(1, True), weight.square().sum(1, True), weighted.sum(2, True)]
+        terms += [(shortfall * weight).sum(1, True), weighted @ shortfall]
+        terms += [a @ b for a, b in zip(weighted.split(width, 1), x.split(width, 2), strict=True)]
+        sums = [total.add_(term) for total, term in zip(sums, terms, strict=True)] if sums else terms
+    assert centre is not None
+    total, squares, *rest = (x.cpu().double() for x in sums)
+    mean, shortfall, cross, *parts = (x / total.clamp(min=1e-30) for x in rest)
+    covariances = [part - m @ m.mT for part, m in zip(parts, mean.split(width, 1), strict=True)]
+    rows = (total**2 / squares).nan_to_num(1)
+    return _Moments(rows, mean + centre.cpu().mT, shortfall, covariances, cross - mean @ shortfall)
+
+
+def _fit(site: Site, layer: nn.Module, seen: _Moments, use: Use, scheme: Scheme) -> Fit:
+    assert site.module.bias is not None
+    before, old_bias = site.matrix.cpu().mT, site.module.bias.cpu().view(site.groups, 1, -1)
+    covariances = [_damped(part, seen, before.shape[1]) for part in seen.covariances]
+    crosses = seen.cross.split(covariances[0].shape[1], 1)
+    ideal = before + torch.cat(list(map(_solve, covariances, crosses)), 1).float()
+    rounded, errors = round_weights(ideal, covariances, scheme, _finest(layer, old_bias[:, 0], ideal))
+    weight = rounded.weights()
+    bias = old_bias + seen.shortfall + seen.inputs.mT @ (before - weight).double()
+    layer.get_parameter("weight").copy_(weight.mT.reshape(layer.get_parameter("weight").shape))
+    layer.get_parameter("bias").copy_(bias.flatten().float())
+    if isinstance(layer, Int8Conv2d):
+        layer.weight_scale.copy_(rounded.scale.flatten())
+    q, scale, offset = (flat(x.mT) for x in rounded)
+    codes = Codes(q.astype(np.int8), scale, offset, scheme.bits, not scheme.symmetric)
+    return Fit(codes, flat(bias), float(errors.flatten() @ use.harm))
+
+
+def _damped(covariance: Tensor, seen: _Moments, depth: int) -> Tensor:
+    """Trust the correlations only as far as the number of rows supports them."""
+    variances = covariance.diagonal(0, 1, 2).clamp(min=0)
+    doubt = _DOUBT + _SCARCE * depth / seen.rows[:, 0]
+    floor = _FLOOR * variances.mean(1, True) + 1e-6 * seen.inputs.square().mean(1) + 1e-30
+    return covariance + torch.diag_embed(doubt * variances + floor)
+
+
+def _solve(covariance: Tensor, cross: Tensor) -> Tensor:
+    return torch.cholesky_solve(cross, torch.linalg.cholesky(covariance))
+
+
+def _finest(layer: nn.Module, bias: Tensor, ideal: Tensor) -> Tensor:
+    """The smallest scale for each filter. MNN's depthwise kernel counts its bias in units of it."""
+    if not isinstance(layer, Int8Conv2d) or layer.output_grid is None:
+        return (ideal.abs().amax(1) * 2**-20).clamp(min=1e-30)
+    # A finer step could not move the output: the filter is dead, and zeros pack smaller.
+    source, target = layer.input_grid.scale, layer.output_grid.scale
+    finest = torch.full_like(bias, target / source * 2**-16 / ideal.shape[1] ** 0.5)
+    return finest.maximum(bias.abs() / source * 2**-22).clamp(min=1.01e-6) if layer.depthwise else finest

@@ -1,0 +1,177 @@
+"""One pass over the data, forwards and backwards, to learn what values occur and how much each matters.
+
+The backward pass starts from random numbers. So the square of a gradient is, on average, how much a small
+error in that place adds to the square of the outputs' relative error.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..format.errors import printable
+from ..model.inputs import InputError
+from .data import Sample
+from .network import Network, Run, Site
+
+_KEPT_VALUES = 2**17
+
+
+@dataclass
+class Values:
+    """What one tensor held. Each tensor here is on the CPU, with a row for each channel."""
+
+    lows: Tensor
+    highs: Tensor
+    """A column for each chunk of the data."""
+    harm: Tensor
+    """The squared error that noise of variance 1 would cause, where the tensor is not zero."""
+    values: Tensor
+    """A random part of them."""
+    harms: Tensor
+    """For each of ``values``, its squared gradient."""
+    share: float
+    """Of all values, in ``values``."""
+
+    def scaled(self, factors: Tensor) -> "Values":
+        f = factors[:, None]
+        kept = self.values * f, self.harms / f**2
+        return Values(self.lows * f, self.highs * f, self.harm / factors**2, *kept, self.share)
+
+
+@dataclass
+class Use:
+    """How a layer was used."""
+
+    harm: Tensor
+    """For each output channel, the squared error that noise of variance 1 would cause."""
+    energy: Tensor
+    """For each input channel, the variance."""
+    peaks: Tensor
+    """For each output channel, the largest value."""
+    rows: list[Tensor] = field(default_factory=list)
+    """For each chunk, the output pixels that the layer is fitted to."""
+    weights: list[Tensor] = field(default_factory=list)
+    """How much each of those matters, by group."""
+
+
+def survey(
+    network: Network, chunks: Sequence[Sample], axes: Mapping[fx.Node, int], advance: Callable[[], None]
+) -> tuple[dict[fx.Node, Values], dict[Site, Use]]:
+    """The values of each node in ``axes``, which gives its channel axis, and the use of each layer."""
+    random = torch.Generator().manual_seed(0)
+    wanted = {*axes, *(x for site in network.sites for x in (site.node, site.node.all_input_nodes[0]))}
+    norms = _norms(network, chunks[:8], len(chunks))
+    parts: dict[fx.Node, list[Values]] = {node: [] for node in axes}
+    uses: dict[Site, Use] = {}
+    for chunk in chunks:
+        values, gradients = _differentiate(network, chunk, wanted, norms, random)
+        for node, axis in axes.items():
+            x, gradient = (_by_channel(item[node], axis) for item in (values, gradients))
+            if x.numel():
+                parts[node].append(_observe(x, gradient, _KEPT_VALUES // len(chunks), random))
+        for site in network.sites:
+            sides = values[site.node.all_input_nodes[0]], values[site.node], gradients[site.node]
+            x, y, gradient = (_by_channel(item, site.channel_axis) for item in sides)
+            uses[site] = _use(site, uses.get(site), x, y, gradient.square(), len(chunks), random)
+        advance()
+    return {node: _merged(found) for node, found in parts.items() if found}, uses
+
+
+def _norms(network: Network, chunks: Sequence[Sample], count: int) -> list[float]:
+    """Estimates of each output's L2 norm over ``count`` chunks."""
+    runs = [
+        [float(y.float().nan_to_num(0, 0, 0).square().sum()) for y in network.program(*x)] for x in chunks
+    ]
+    return [(sum(squares) * count / len(chunks)) ** 0.5 or 1.0 for squares in zip(*runs, strict=True)]
+
+
+def _differentiate(
+    network: Network, chunk: Sample, wanted: set[fx.Node], norms: Iterable[float], random: torch.Generator
+) -> tuple[dict[fx.Node, Tensor], dict[fx.Node, Tensor]]:
+    values: dict[fx.Node, Tensor] = {}
+
+    def watch(node: fx.Node, x: Any) -> Any:
+        if node in wanted:
+            x = values[node] = x if x.requires_grad else x.detach().requires_grad_()
+        return x
+
+    with torch.enable_grad():
+        outputs = zip(Run(network.program, chunk).watched(watch), norms, strict=True)
+        starts = {y: torch.randn(y.shape, generator=random, device="cpu").to(y) / n for y, n in outputs}
+        starts = {y: start for y, start in starts.items() if y.requires_grad}
+        found = (
+            torch.autograd.grad(list(starts), list(values.values()), list(starts.values()), allow_unused=True)
+            if starts
+            else [None] * len(values)
+        )
+    gradients = {
+        node: torch.zeros_like(x) if gradient is None else gradient.nan_to_num(0, 0, 0)
+        for (node, x), gradient in zip(values.items(), found, strict=True)
+    }
+    return {node: x.detach() for node, x in values.items()}, gradients
+
+
+def _by_channel(x: Tensor, axis: int) -> Tensor:
+    x = torch.atleast_1d(x).movedim(axis, 0)
+    return x.reshape(len(x), x.shape[1:].numel())
+
+
+def _some(count: int, limit: int, random: torch.Generator) -> Tensor:
+    """At most ``limit`` of ``count`` positions, one from each equal stretch."""
+    if count <= limit:
+        return torch.arange(count, device="cpu")
+    jitter = torch.rand(limit, generator=random, dtype=torch.float64, device="cpu")
+    return ((torch.arange(limit, device="cpu") + jitter) * (count / limit)).long().clamp(max=count - 1)
+
+
+def _observe(x: Tensor, gradient: Tensor, limit: int, random: torch.Generator) -> Values:
+    columns = _some(x.shape[1], max(limit // len(x), 1), random).to(x.device)
+    harms = gradient.square().mul_(x.sign().abs_())  # Zero is on every grid.
+    extremes = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
+    if not all(item.isfinite().all() for item in extremes):
+        x = x.nan_to_num(0, 0, 0)  # Such as a mask, on its way to a softmax.
+        extremes = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
+    found = *extremes, harms.sum(1), x[:, columns], harms[:, columns]
+    return Values(*(item.cpu() for item in found), len(columns) / x.shape[1])  # type: ignore[call-arg,arg-type]
+
+
+def _merged(parts: list[Values]) -> Values:
+    if len({len(part.harm) for part in parts}) > 1:  # The axis has no fixed size, so it is one channel.
+        parts = [
+            Values(
+                *(x.lows.amin(0, True), x.highs.amax(0, True), x.harm.sum(0, True)),
+                *(x.values.reshape(1, -1), x.harms.reshape(1, -1), x.share),
+            )
+            for x in parts
+        ]
+    lows, highs, values, harms = (
+        torch.cat([getattr(part, name) for part in parts], 1) for name in ("lows", "highs", "values", "harms")
+    )
+    share = values.shape[1] / sum(part.values.shape[1] / part.share for part in parts)
+    return Values(lows, highs, torch.stack([part.harm for part in parts]).sum(0), values, harms, share)
+
+
+def _use(
+    site: Site, use: Use | None, x: Tensor, y: Tensor, harms: Tensor, chunks: int, random: torch.Generator
+) -> Use:
+    if use is None:
+        use = Use(*(torch.zeros(len(item), device="cpu") for item in (y, x, y)))  # type: ignore[arg-type]
+    groups, _, depth = site.matrix.shape
+    # Enough rows to pin down each weight, within a budget of work.
+    limit = max(min(max(24 * depth, 8192), 2**23 // (groups * depth)), 2048, 8 * depth)
+    rows = _some(y.shape[1], -(-limit // chunks), random)
+    picked = rows.to(y.device)
+    use.rows.append(rows)
+    sizes = y[:, picked].square().mean(1, keepdim=True)
+    use.weights.append((harms[:, picked] * sizes).unflatten(0, (groups, -1)).sum(1).cpu())
+    if y.numel():
+        if not (peaks := y.amax(1).cpu()).isfinite().all():
+            raise InputError(f"layer '{printable(site.name)}' gives NaN or infinity on the calibration data")
+        use.harm += harms.sum(1).cpu()
+        use.peaks = use.peaks.maximum(peaks)
+        some = x[:, _some(x.shape[1], 1024, random).to(x.device)]
+        use.energy += (some.var(1, correction=0) + 0.1 * some.square().mean(1)).cpu() / chunks
+    return use
