@@ -45,7 +45,8 @@ def encode_conv(
     scale for each of ``output_count`` equal runs of it, as from MNN's converter: a filter of a
     convolution. With ``block`` they get one per ``block`` input channels, where it divides those.
     Each weight lands within half a step, unless ``search`` looks for the integers, scales and offsets that
-    should change the layer's outputs least. That needs offsets and float32 scales.
+    should change the layer's outputs least. That needs offsets and float32 scales, and is not done
+    for 8 bits, where it would gain little and spoil a regular filter's zeros and symmetry.
     """
     if storage not in ("float32", "fp16", *_BITS):
         raise ValueError(f"storage must be 'float32', 'fp16' or 'int2' to 'int8', got {storage!r}")
@@ -62,7 +63,7 @@ def encode_conv(
     if filters < 1 or not values.size or values.size % filters:
         raise MNNError(f"{values.size:,} weights do not fit {filters} output channels")
     groups = filters * scales_per_filter(p, values.size // filters, block)
-    if search:
+    if search and bits < 8:
         _check_finite(values)
         kernel = (p.common.kernel_y, p.common.kernel_x) if p.common else (1, 1)
         codes = searched(values.reshape(groups, -1), bits, kernel)

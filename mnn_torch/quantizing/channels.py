@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..format.schema import OpType
 from ..graph.traits import Trait, has
 from ..ops import Scale
+from ..support.internals import tree_leaves, tree_map
 from .network import Network, Run
 from .sets import DisjointSets
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..checking.metrics import relative_error
 from ..checking.signature import for_inference
@@ -17,6 +16,7 @@ from ..format.errors import MNNError
 from ..graph.specs import TensorSpec
 from ..model.inputs import InputError, describe, prepare
 from ..model.module import Model
+from ..support.internals import tree_leaves
 
 Sample = tuple[Tensor, ...]
 """The arguments of one call."""

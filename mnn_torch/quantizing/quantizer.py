@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
 
 from ..checking.metrics import relative_error
 from ..format import write
@@ -17,6 +16,7 @@ from ..graph.traits import Trait, has
 from ..model.module import Model
 from ..ops.quantized.convolution import Int8Conv2d
 from ..ops.quantized.rounding import Grid
+from ..support.internals import tree_leaves
 from . import equalizing
 from .budget import FLOAT
 from .channels import find_channels

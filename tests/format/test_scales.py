@@ -28,7 +28,7 @@ def test_four_bits_are_closer_than_the_converters_hqq(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(6, 64, 1, 1), (6, 1, 3, 3), (6, 3, 5, 2), (6, 1, 1, 1), (6, 1, 11, 11)])
-@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("bits", [2, 4, 7])
 def test_errors_cancel_and_weights_on_a_grid_stay(shape, bits):
     weight = np.random.default_rng(0).laplace(size=shape).astype(np.float32)
     weight[0], weight[1] = 0, 0.3

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from mnn_torch.support.internals import tree_leaves
 from tests.support import oracle
 
 
