@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from . import ops as ops
     from .comparing import compare as compare
     from .editing.heads import replace_head as replace_head
+    from .editing.source import to_source as to_source
     from .exporting import export_onnx as export_onnx
     from .format.errors import MNNError as MNNError
     from .graph.specs import TensorSpec as TensorSpec
@@ -36,6 +37,7 @@ _HOMES = {
     "save": ".saving",
     "summary": ".reporting.summaries",
     "supported_ops": ".model.loading",
+    "to_source": ".editing.source",
 }
 __all__ = ["ops", *_HOMES]
 

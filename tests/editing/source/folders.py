@@ -7,8 +7,7 @@ import sys
 
 from safetensors.torch import load_file
 
-from mnn_torch import ops
-from mnn_torch.editing.source import to_source
+from mnn_torch import ops, to_source
 
 
 def opened(path):

@@ -11,8 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import mnn_torch
-from mnn_torch import MNNError, cli, data, ops
-from mnn_torch.editing.source import to_source
+from mnn_torch import MNNError, cli, data, ops, to_source
 from mnn_torch.editing.source.layers import stock_equal
 from mnn_torch.format import schema as s
 from mnn_torch.format.schema import OpType
