@@ -15,7 +15,7 @@ from ...format.errors import MNNError
 from ...model.module import Model
 from ...support.substitutes import substituting
 from ..packing import Packed, pack
-from ..report import SaveReport
+from ..report import SavedWeight, SaveReport
 from ..storage import Storages
 from .capture import capture
 from .check import Mismatch, check
@@ -71,7 +71,8 @@ def _write(
             if not sizes or not (broken := [x for x in captured.assumptions if not is_met(x, sizes)]):
                 raise
             conditions += broken
-    rounded, error = [], 0.0
+    rounded: list[SavedWeight] = []
+    error = 0.0
     if weights is not None:
         # Only an exact file can be told from a wrong one, so the rounded one is written second.
         net, rounded = write_net(flat, captured, outputs, conditions, weights)

@@ -40,7 +40,8 @@ from .values import (
 _COMPARISONS = ("GREATER", "GREATER_EQUAL", "EQUAL", "NOTEQUAL")
 _FOLDED: dict[str, Any] = {
     "ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul, "GREATER": torch.gt, "GREATER_EQUAL": torch.ge,
-    "MAXIMUM": torch.maximum, "MINIMUM": torch.minimum, "SQRT": torch.sqrt,
+    "MAXIMUM": torch.maximum, "MINIMUM": torch.minimum, "SQRT": torch.sqrt, "POW": torch.pow,
+    "COS": torch.cos, "SIN": torch.sin, "MOD": lambda a, b: a.fmod(b) if a.is_floating_point() else a % b,
     "REALDIV": lambda a, b: a / b if a.is_floating_point() else a.div(b, rounding_mode="trunc"),
 }  # fmt: skip
 """What emitters do with weights and index tables. On constants it is done at once."""
@@ -162,8 +163,9 @@ class Builder(Graph):
         shape = broadcast_shape(*(x.shape for x in operands))
         if condition.const is not None and (condition.const.all() or not condition.const.any()):
             return self.expand(operands[1 if condition.const.all() else 2], shape)
-        if all(x.const is not None for x in operands):
-            return constant(torch.where(*(x.const for x in operands)))  # type: ignore[call-overload]
+        test, first, second = (x.const for x in operands)
+        if test is not None and first is not None and second is not None:
+            return constant(torch.where(test, first, second))
         operands = [x if i and x.numel == 1 else self.expand(x, shape) for i, x in enumerate(operands)]
         return self.op(OpType.Select, None, *operands, like=Value(shape, dtype))
 

@@ -210,12 +210,11 @@ class Graph:
         kept = [axis < len(wire.shape) and size == wire.shape[axis] for axis, size in enumerate(shape)]
         dims = [size if is_fixed(size) else 0 if same else -1 for size, same in zip(shape, kept, strict=True)]
         if not shape:
-            kind, table, inputs = OpType.Squeeze, SqueezeParam(), [wire]
-        elif dims.count(-1) > 1:
-            kind, table, inputs = OpType.Reshape, Reshape(), [wire, self.sizes.vector(shape)]
+            result = self.add(OpType.Squeeze, SqueezeParam(), [wire], shape, wire.dtype, wire.layout)
         else:
-            kind, table, inputs = OpType.Reshape, Reshape(dims=tuple(dims)), [wire]  # type: ignore[assignment]
-        result = self.add(kind, table, inputs, shape, wire.dtype, wire.layout)
+            computed = [self.sizes.vector(shape)] if dims.count(-1) > 1 else []
+            table = Reshape(dims=() if computed else tuple(dims))
+            result = self.add(OpType.Reshape, table, [wire, *computed], shape, wire.dtype, wire.layout)
         result.step.note = "reshaped"
         return result
 

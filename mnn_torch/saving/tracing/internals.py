@@ -1,7 +1,7 @@
 """The private parts of torch's tracing that saving needs. They are slow to import, so they stand apart."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -23,20 +23,20 @@ def untraced() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+def replacing_kernels(kernels: dict[str, Any]) -> Iterator[None]:
     """Replace functions such as ``torch.lstm`` where ``torch.nn`` looks them up."""
     with mock.patch.multiple(torch._VF, create=True, **kernels):
         yield
 
 
-def all_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+def all_decompositions() -> dict[Any, Callable[..., Any]]:
     """Those that lead to core ATen, and for the ops that they leave, any that torch has."""
     functional = {
         op: function
         for op, function in decomposition_table.items()
         if isinstance(op, OpOverload) and op.namespace == "aten" and not schema(op).is_mutable
     }
-    return functional | torch.export.default_decompositions().materialize()  # type: ignore[no-any-return]
+    return functional | torch.export.default_decompositions().materialize()
 
 
 def schema(op: OpOverload) -> Any:

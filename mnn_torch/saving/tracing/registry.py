@@ -8,7 +8,7 @@ import torch
 from .internals import OpOverload, OpOverloadPacket, schema
 
 F = TypeVar("F", bound=Callable[..., Any])
-Target = OpOverload | OpOverloadPacket
+Target = OpOverload | OpOverloadPacket | str
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -20,7 +20,8 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {}
 def emits(*targets: Target) -> Callable[[F], F]:
     """Register ``emitter(g, *arguments)``. It gets every argument of the op's schema, by position.
 
-    Tensors come as values, and free sizes as expressions. A packet stands for all of its overloads.
+    Tensors come as values, and free sizes as expressions. A packet stands for all of its overloads,
+    and a name for another library's op, which may not be imported yet.
     """
     return _registers(EMITTERS, [op for target in targets for op in _overloads(target)])
 
@@ -48,8 +49,8 @@ def by_position(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
-def _overloads(target: Target) -> list[OpOverload]:
-    if isinstance(target, OpOverload):
+def _overloads(target: Target) -> list[Any]:
+    if isinstance(target, OpOverload | str):
         return [target]
     overloads = [getattr(target, name) for name in target.overloads()]
     on_tensors = [op for op in overloads if "Tensor" in str(schema(op))]

@@ -42,7 +42,7 @@ def as_size(x: Any) -> Size:
         x = x.node.expr
     if not isinstance(x, sympy.Basic) or x.free_symbols:
         return x
-    return int(x) if x.is_Integer else float(x) if x.is_number else bool(x)  # type: ignore[call-overload,arg-type]
+    return int(x) if x.is_Integer else float(x) if x.is_number else bool(x)
 
 
 def floor_divide(a: Size, b: Size) -> Size:

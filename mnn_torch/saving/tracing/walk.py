@@ -98,9 +98,9 @@ class Walk:
             args, kwargs = by_position(target, args, kwargs), {}
             if any(isinstance(x, Value) and x.dtype.is_complex for x in tree_leaves((args, g.out))):
                 return spectrum.emit(g, target, args)
-        if target not in EMITTERS:
+        if (emitter := EMITTERS.get(target) or EMITTERS.get(str(target))) is None:
             raise Unsupported("")
-        return EMITTERS[target](g, *args, **kwargs)
+        return emitter(g, *args, **kwargs)
 
     def _fold(self, g: Builder, node: fx.Node, args: Any, kwargs: Any) -> Any:
         """The result of an op that has no elements, or that reads only constants."""

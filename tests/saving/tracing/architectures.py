@@ -149,6 +149,7 @@ ARCHITECTURES = [
     _text("OPTForCausalLM", ffn_dim=48, word_embed_proj_dim=32, **TEXT),
     _text("BloomForCausalLM", vocab_size=100, hidden_size=32, n_layer=1, n_head=4),
     _text("GPTJForCausalLM", vocab_size=100, n_embd=32, n_layer=1, n_head=4, rotary_dim=4),
+    _text("MixtralForCausalLM", num_local_experts=4, **DECODER),
     _fixed("MambaModel", text, vocab_size=100, hidden_size=16, num_hidden_layers=1, use_cache=False),
     _speech("Wav2Vec2ForCTC"),
     _speech("HubertModel"),

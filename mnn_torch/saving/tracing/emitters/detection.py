@@ -18,7 +18,7 @@ from ..values import Value
 def _rows(
     inputs: Sequence[Tensor], classes: int, limit: int, iou: float, least: float, objectness: float
 ) -> Tensor:
-    settings = {"iou": iou, "min_score": least, "min_objectness": objectness}
+    settings: dict[str, Any] = {"iou": iou, "min_score": least, "min_objectness": objectness}
     return detection.detection_output(*inputs, classes=classes, limit=limit, **settings)
 
 

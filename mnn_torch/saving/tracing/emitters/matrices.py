@@ -8,7 +8,7 @@ import torch
 from ....format.schema import MatMul, OpType
 from ..builder import Builder
 from ..registry import aten, emits
-from ..values import Value, broadcast_shape, constant
+from ..values import Unsupported, Value, broadcast_shape, constant
 from .convolution import Window, convolve
 from .elementwise import add
 
@@ -44,6 +44,20 @@ def matmul(g: Builder, a: Value, b: Value) -> Value:
     return g.reshape(
         g.op(OpType.MatMul, MatMul(transpose_a=flips_a, transpose_b=flips_b), a, b, like=like), shape
     )
+
+
+@emits(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
+def grouped_matmul(g: Builder, rows: Value, weights: Value, ends: Value | None, bias: Any = None, dtype: Any = None) -> Value:
+    """Runs of rows, each times the matrix of its own expert. Every expert sees every row."""
+    if (rows.rank, weights.rank) != (2, 3) or ends is None or bias is not None:
+        raise Unsupported("other than of rows by a stack of matrices")
+    (count, _, width), length = weights.shape, rows.shape[0]
+    products = matmul(g, rows, g.merge_axes(g.permute(weights, (1, 0, 2)), 1, 3))
+    places = g.reshape(g.arange(length), (length, 1))
+    passed = g.cast(g.binary("GREATER_EQUAL", places, g.cast(ends, torch.int64)), torch.int64)
+    expert = g.binary("MINIMUM", g.reduce("SUM", passed, [1]), count - 1)
+    chosen = g.binary("ADD", g.binary("MUL", places, count), expert)
+    return g.gather(g.reshape(products, (length * count, width)), 0, chosen)
 
 
 def _as_convolution(g: Builder, x: Value, weight: Value) -> Value:

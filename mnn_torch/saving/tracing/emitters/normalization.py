@@ -91,7 +91,7 @@ def per_channel(g: Builder, x: Value, weight: Value | None, bias: Value | None) 
     weight, bias = (v and g.reshape(v, (*v.shape, *[1] * (x.rank - 2))) for v in (weight, bias))
     if (weight or bias) and all(v is None or v.const is not None for v in (weight, bias)) and x.const is None:
         image = Value(x.shape, x.dtype, g.packed(x)) if x.rank == 4 and not x.wire.is_packed else x
-        if folded := scaled(g, image, weight and weight.const, bias and bias.const):
+        if folded := scaled(g, image, *(v.const if v else None for v in (weight, bias))):
             return folded
     x = x if weight is None else g.binary("MUL", x, weight)
     return x if bias is None else g.binary("ADD", x, bias)

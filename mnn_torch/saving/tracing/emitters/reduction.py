@@ -83,6 +83,15 @@ def cumprod(g: Builder, x: Value, dim: int, *_: Any) -> Value:
     return g.op(OpType.CumProd, Axis(axis=x.axis(dim)), x) if x.rank else x
 
 
+@rewrites(aten.histc.default)
+def histogram(x: Tensor, bins: int, low: float, high: float) -> Any:
+    if low == high:  # Then the range is that of the data.
+        return NotImplemented
+    x = x.reshape(-1, 1)
+    places = ((x - low) * bins / (high - low)).floor().clamp(max=bins - 1)
+    return ((places == torch.arange(bins)) & (x <= high)).sum(0).to(x.dtype)
+
+
 @rewrites(aten._cdist_forward.default)
 def distances(a: Tensor, b: Tensor, p: float, _: Any) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)

@@ -104,18 +104,24 @@ def _transform(g: Builder, x: Value, dims: Sequence[int], normalization: int, se
     """``setting`` is whether a real transform is one-sided, whether a complex one is forward, or a length."""
     kind, axes = g.job.place.op[-3:], [x.axis(dim) for dim in dims]
     for axis in axes if kind == "c2r" else axes[::-1]:
-        given, wanted = x.shape[axis], g.out.shape[axis]
-        if not is_fixed(given, wanted) or (length := max(given, wanted)) > _LONGEST_TRANSFORM:
-            raise Unsupported(f"over a free size, or more than {_LONGEST_TRANSFORM} elements")
+        given, wanted, ends_real = x.shape[axis], g.out.shape[axis], kind == "c2r" and axis == axes[-1]
+        length = wanted if ends_real else given
+        if is_fixed(length) and length > _LONGEST_TRANSFORM:
+            raise Unsupported(f"over more than {_LONGEST_TRANSFORM:,} elements")
         sign = 1 if kind == "c2r" or (kind == "c2c" and not setting) else -1
-        ends_real = kind == "c2r" and axis == axes[-1]
-        length = wanted if ends_real else length
-        angles = torch.outer(torch.arange(given), torch.arange(wanted)).double() * (sign * math.tau / length)
-        matrix = torch.polar(torch.full_like(angles, length ** (-normalization / 2)), angles)
+        rows = g.reshape(g.arange(given), (given, 1))
+        turns = g.cast(g.binary("MOD", g.binary("MUL", rows, g.arange(wanted)), length), torch.float32)
+        angles = g.binary("MUL", g.binary("REALDIV", turns, length), sign * math.tau)
+        weights = g.binary("POW", g.value(length, torch.float32), -normalization / 2)
         if ends_real:  # Each bin but the first and the middle one also stands for its mirror image.
-            bins = torch.arange(given)[:, None]
-            matrix = matrix * torch.where(2 * bins > length, 0, torch.where(2 * bins % length == 0, 1, 2))
-        parts = _product(g, x, constant(matrix), lambda p, q, axis=axis: along(g, p, axis, q))  # type: ignore[misc]
+            doubled = g.binary("MUL", rows, 2)
+            tests = g.binary("GREATER_EQUAL", length, doubled), g.binary("GREATER", length, doubled)
+            mirrored = g.binary("MINIMUM", tests[1], g.binary("GREATER", rows, 0))
+            counts = g.binary("ADD", *(g.cast(test, torch.float32) for test in (tests[0], mirrored)))
+            weights = g.binary("MUL", counts, weights)
+        real, imaginary = _polar(g, weights, angles)
+        matrix = Value(real.shape, torch.complex64, parts=(real, imaginary))
+        parts = _product(g, x, matrix, lambda p, q, axis=axis: along(g, p, axis, q))  # type: ignore[misc]
         x = Value(parts[0].shape, torch.complex64, parts=parts)
     return _parts(g, x)
 
