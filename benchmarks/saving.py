@@ -74,7 +74,9 @@ def image_rows(folder, wanted):
     from mnn_torch import ops
 
     if wanted("ImageProcess"):
-        module = ops.ImageProcess(224, source_format="BGR", mean=127.5, normal=1 / 127.5, output_layout="NCHW")
+        module = ops.ImageProcess(
+            224, source_format="BGR", mean=127.5, normal=1 / 127.5, output_layout="NCHW"
+        )
         frame = torch.randint(256, (1, 720, 1280, 3), dtype=torch.uint8)
         other = convert_once("image-process-720p", lambda: module, {"frame": frame}, opset_version=17)
         yield "ImageProcess", module, (frame,), {}, other
@@ -89,7 +91,9 @@ def published_rows(folder, wanted):
     for name, entry in corpus.MANIFEST.items():
         if entry["group"] != "no-oracle" and wanted(name):
             arrays = corpus.inputs(name)
-            model = mnn_torch.load(corpus.path(name), input_shapes={key: x.shape for key, x in arrays.items()})
+            model = mnn_torch.load(
+                corpus.path(name), input_shapes={key: x.shape for key, x in arrays.items()}
+            )
             wrapper = torch.nn.Module()
             wrapper.model, wrapper.forward = model, lambda *inputs, model=model: model(*inputs)
             inputs = tuple(torch.from_numpy(arrays[spec.name]) for spec in model.input_specs)
@@ -102,7 +106,11 @@ def pretrained_rows(folder, wanted):
     from benchmarks import pretrained
 
     for name in filter(wanted, ("resnet-50", "vit-base", "minilm-l6")):
-        entry, other, module = pretrained.MODELS[name], pretrained.converted(name), pretrained.source_model(name)
+        entry, other, module = (
+            pretrained.MODELS[name],
+            pretrained.converted(name),
+            pretrained.source_model(name),
+        )
         inputs, axes = tuple(entry.inputs().values()), range(len(entry.free_axes))
         yield name, module, inputs, {"dynamic_shapes": [dict.fromkeys(axes, Dim.AUTO)] * len(inputs)}, other
         if name != "resnet-50":
@@ -111,7 +119,9 @@ def pretrained_rows(folder, wanted):
 
 
 def histogram(path):
-    return Counter(op.type.name for op in open_model(path).net.oplists if op.type not in (OpType.Const, OpType.Input))
+    return Counter(
+        op.type.name for op in open_model(path).net.oplists if op.type not in (OpType.Const, OpType.Input)
+    )
 
 
 def timed(paths, inputs, args):
@@ -119,7 +129,9 @@ def timed(paths, inputs, args):
     with MNNProcess() as process:
         for path in paths:
             process.call(mnn_open, str(path), arrays, args.threads)
-        times = core_ops.race({path: partial(process.call, mnn_burst, str(path)) for path in paths}, args.rounds)
+        times = core_ops.race(
+            {path: partial(process.call, mnn_burst, str(path)) for path in paths}, args.rounds
+        )
     ours, theirs = times.values()
     return f"{statistics.median(theirs) * 1e3:.3f} | {core_ops.cell(ours, theirs)}"
 
@@ -136,19 +148,31 @@ def main():
     args = parser.parse_args()
     args.rounds = 3 if args.quick else args.rounds
     groups = {core_rows: "", image_rows: ""}
-    groups |= {published_rows: "ultraface" if args.quick else ""} if os.environ.get("MNN_TORCH_CORPUS") else {}
+    groups |= (
+        {published_rows: "ultraface" if args.quick else ""} if os.environ.get("MNN_TORCH_CORPUS") else {}
+    )
     groups |= {} if args.quick else {pretrained_rows: ""}
-    last = ["Ops, ours less the other's"] if args.counts else ["The other, ms", "Ours, ms", "The other's over ours"]
+    last = (
+        ["Ops, ours less the other's"]
+        if args.counts
+        else ["The other, ms", "Ours, ms", "The other's over ours"]
+    )
     header = ["Model", "Our bytes", "Over the other's", *last]
     print(f"| {' | '.join(header)} |\n{'| --- ' * len(header)}|")
     with tempfile.TemporaryDirectory() as place:
         folder = Path(place)
         for rows, part in groups.items():
-            for name, module, inputs, options, other in rows(folder, lambda x, part=part: args.only in x and part in x):
+            for name, module, inputs, options, other in rows(
+                folder, lambda x, part=part: args.only in x and part in x
+            ):
                 size = mnn_torch.save(module, path := folder / "ours.mnn", inputs, **options).size
                 if args.counts:
                     ours, theirs = histogram(path), histogram(other)
-                    changes = [f"{kind} {ours[kind] - theirs[kind]:+}" for kind in ours | theirs if ours[kind] != theirs[kind]]
+                    changes = [
+                        f"{kind} {ours[kind] - theirs[kind]:+}"
+                        for kind in ours | theirs
+                        if ours[kind] != theirs[kind]
+                    ]
                     result = f"{ours.total()} for {theirs.total()}: {', '.join(changes)}"
                 else:
                     result = timed((path, other), inputs, args)

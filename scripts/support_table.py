@@ -17,7 +17,7 @@ INTRODUCTION = """\
 
 A file means what MNN 3.6.1 computes on a CPU, repeatable quirks included. Where MNN crashes, reads garbage or
 is plainly broken, the import computes what the source framework meant, and the op's page says so. Where
-nothing is meant, it raises.
+nothing is meant, it raises. For the other direction, see [the ops of torch that can be saved](emitters.md).
 
 The importer supports these {count} op types. Each has rows in the case table, `tests/cases/`, that are
 checked against the MNN runtime or, where that cannot run the op or gets it wrong, against another reference.

@@ -16,7 +16,7 @@ from ...checking.signature import Flattened
 from ...checking.trials import resized, runs
 from ...format.errors import MNNError
 from ...support.substitutes import Substitutes, substituting
-from .conditions import Condition, assumptions, watching
+from .conditions import Condition, assumptions, input_sizes, watching
 from .emitters.recurrent import KERNELS
 from .emitters.spectrum import KEPT
 from .internals import all_decompositions, replacing_kernels
@@ -67,11 +67,21 @@ def _explained() -> Iterator[None]:
 
 
 def _export(module: Flattened, decisions: list[Condition]) -> ExportedProgram:
-    inputs = _traceable(module)
+    program = _export_at(module, inputs := _traceable(module), decisions)
+    free = input_sizes(program, len(inputs))
+    given = {(i, axis): n for i, x in enumerate(module.examples) for axis, n in enumerate(x.shape)}
+    fixed = {
+        (i, axis): n for (i, axis), n in given.items() if inputs[i].shape[axis] != n and (i, axis) not in free
+    }
+    # A size that turned out to be fixed has to be the example's, not the one that it was raised to.
+    return _export_at(module, resized(inputs, fixed), decisions) if fixed else program
 
+
+def _export_at(module: Flattened, inputs: tuple[Tensor, ...], decisions: list[Condition]) -> ExportedProgram:
     def export(free: list[dict[int, Any]]) -> ExportedProgram:
-        shapes = (tuple(free),) if any(free) else None
+        decisions.clear()
         with watching(decisions):
+            shapes = (tuple(free),) if any(free) else None
             return torch.export.export(module, tuple(map(Tensor.clone, inputs)), dynamic_shapes=shapes)
 
     try:

@@ -62,7 +62,7 @@ def stored_as(op: Op, wanted: Storage) -> tuple[Op, SavedWeight | None]:
     if isinstance(p, Convolution2D) and p.quan_parameter is None and len(before := p.weight):
         if wanted == "fp16" and np.abs(before).max() > _HALF_MAX:
             return op, None
-        op = replace(op, main=encode_conv(p, before, wanted, search=True))  # type: ignore[arg-type]
+        op = replace(op, main=encode_conv(p, before, wanted, search=True))
         after = conv_weight(op.main)
     elif wanted == "fp16" and op.type == OpType.Const and len(before := p.float32s) >= _SMALLEST_HALVED:
         if not np.abs(before).max() <= _HALF_MAX:

@@ -138,5 +138,7 @@ def _calling(op: Op, names: Mapping[str, str]) -> Op:
     """``op`` with the new names of its subgraphs."""
     if not isinstance(op.main, IfParam | WhileParam):
         return op
-    fields: dict[str, Any] = {key: names.get(item, item) for key, item in vars(op.main).items() if key.endswith("_graph")}
+    fields: dict[str, Any] = {
+        key: names.get(item, item) for key, item in vars(op.main).items() if key.endswith("_graph")
+    }
     return replace(op, main=replace(op.main, **fields))

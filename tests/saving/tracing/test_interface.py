@@ -169,3 +169,16 @@ def test_random_numbers_stay_random(tmp_path):
     mnn_torch.save(Function(lambda x: x + torch.randn_like(x)), tmp_path / "m.mnn", (torch.zeros(50, 40),))
     (noise,) = in_mnn(tmp_path / "m.mnn", (torch.zeros(50, 40),))
     assert abs(noise.mean()) < 0.1 and abs(noise.std() - 1) < 0.1
+
+
+def test_a_size_of_one_that_turns_out_to_be_fixed_stays_one(tmp_path):
+    module = Function(lambda x: torch.stack([row.flip(0) for row in x]))
+    inputs = (torch.randn(1, 4),), (torch.randn(1, 7),)
+    path = save_and_match(module, tmp_path, *inputs, dynamic_shapes=({0: FREE, 1: FREE},))
+    assert mnn_torch.load(path).input_specs[0].shape == (1, -1)
+
+
+def test_a_named_size_may_have_bounds_that_were_not_declared(tmp_path):
+    table = torch.randn(16)
+    module, shapes = Function(lambda x: x + table[: x.shape[1]]), ({1: Dim("length")},)
+    save_and_match(module, tmp_path, (torch.randn(1, 4),), (torch.randn(1, 16),), dynamic_shapes=shapes)

@@ -47,7 +47,9 @@ def matmul(g: Builder, a: Value, b: Value) -> Value:
 
 
 @emits(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
-def grouped_matmul(g: Builder, rows: Value, weights: Value, ends: Value | None, bias: Any = None, dtype: Any = None) -> Value:
+def grouped_matmul(
+    g: Builder, rows: Value, weights: Value, ends: Value | None, bias: Any = None, dtype: Any = None
+) -> Value:
     """Runs of rows, each times the matrix of its own expert. Every expert sees every row."""
     if (rows.rank, weights.rank) != (2, 3) or ends is None or bias is not None:
         raise Unsupported("other than of rows by a stack of matrices")

@@ -60,7 +60,10 @@ def int8_convolution(g: Builder, layer: Int8Conv2d, x: Value) -> Value:
     return y
 
 
-@keeps(fake_quantize, lambda x, grid, rounding: fake_quantize(x, grid.scale, grid.zero, grid.low, grid.high, rounding))
+@keeps(
+    fake_quantize,
+    lambda x, grid, rounding: fake_quantize(x, grid.scale, grid.zero, grid.low, grid.high, rounding),
+)
 def round_to_grid(g: Builder, x: Value, grid: Grid, rounding: Rounding) -> Value:
     if x.source is not None:
         own = _grid_of(x.wire)
