@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._higher_order_ops import scan, while_loop
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = ["scan", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten", "while_loop"]
@@ -134,3 +135,24 @@ def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
 def any_hooks(attributes: Iterable[dict[str, Any]]) -> bool:
     """Whether there is a hook on every module, or on one of those whose ``vars`` these are."""
     return any(itertools.chain(_global_hooks_in(nn.modules.module), *map(_hooks_in, attributes)))
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that sees each of ATen's ops. Unlike torch's, its first use does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that an ATen op changes."""
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+
+
+def extension_path() -> str:
+    """The file of torch's C extension, through which its OpenMP runtime can be found."""
+    return str(torch._C.__file__)

@@ -1,5 +1,7 @@
 """The private torch APIs still do what the package needs of them."""
 
+import ctypes
+
 import pytest
 import torch
 from torch import nn
@@ -133,3 +135,21 @@ def test_outside_jit_trace():
     assert seen_inside(lambda f: lambda x: torch.jit.trace(f, x, check_trace=False), question) == [
         (False, True)
     ]
+
+
+def test_a_dispatch_mode_sees_what_each_op_writes():
+    written = []
+
+    class Mode(internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            written.append(internals.written_arguments(op, args, kwargs or {}))
+            return op(*args, **(kwargs or {}))
+
+    y = X.clone()
+    with Mode():
+        y.add(X), y.add_(X), torch.add(X, X, out=y)
+    assert [[x is y for x in call] for call in written] == [[], [True], [True]]
+
+
+def test_extension_path():
+    assert ctypes.CDLL(internals.extension_path()).PyInit__C
