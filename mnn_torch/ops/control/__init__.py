@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ...support import tracing
 from ...support.internals import assume, scan, while_loop
+from ...support.substitutes import substituted
 from ..tensor_array import TensorArray
 
 _MAX_UNROLLED = 256
@@ -146,6 +147,8 @@ def recur(
     step: Callable[..., Any], state: Sequence[Tensor], xs: Tensor, *weights: Tensor
 ) -> tuple[Any, Tensor]:
     """Run ``step(x, *state)`` along the first axis. Return the last state and the first part of each."""
+    if whole := substituted(recur, step, state, xs):
+        return whole
     length = xs.shape[0]
     if torch.compiler.is_compiling() and not (tracing.is_static(length) and length <= _MAX_UNROLLED):
 
