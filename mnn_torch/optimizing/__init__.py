@@ -1,6 +1,8 @@
 """An inference-only copy of a model on the fastest path for its device."""
 
 import copy
+import functools
+import inspect
 import sys
 import time
 import warnings
@@ -10,23 +12,11 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from ..checking.precision import full_precision
-from ..engines import cuda_graphs
-from ..model.inputs import prepare
+from ..engines.fusions.attention import fuse_attention
 from ..model.module import Model
-from . import inductor, int8
-from .capture import Engine, Flat, NotOptimized, Say, accelerate
-
-
-def _cuda_graph(function: Flat, inputs: Sequence[Tensor], say: Say) -> Flat:
-    say("Recording a CUDA graph")
-    try:
-        return cuda_graphs.record(function, inputs)
-    except cuda_graphs.CaptureError as error:
-        raise NotOptimized(str(error)) from error
-
-
-_ENGINES: dict[str, Engine] = {"cpu": inductor.build, "cuda": _cuda_graph}
+from .capture import accelerate
+from .engines import ENGINES, Engine, NotOptimized, Say
+from .shapes import ByShape, Function
 
 
 def optimize(
@@ -34,9 +24,9 @@ def optimize(
 ) -> "OptimizedModel":
     """An inference-only copy of ``model``, compiled for the shapes of ``example_inputs``.
 
-    On the CPU it is built by Inductor, which needs a C++ compiler, and on CUDA it is a CUDA graph. Inputs of
-    other shapes run uncompiled until they are given to :meth:`OptimizedModel.prepare`. Where nothing can be
-    compiled, a warning says why, and the copy runs as the model does.
+    On the CPU it is vector code, generated in this process, and on CUDA it is a CUDA graph. Inputs of other
+    shapes run uncompiled, until they recur or are given to :meth:`OptimizedModel.prepare`. Where nothing can
+    be compiled, a warning says why, and the copy runs as the model does.
 
     Args:
         model: What :func:`mnn_torch.load` returned, or any module of tensors that keeps no state between
@@ -63,46 +53,48 @@ class OptimizedModel(nn.Module):
         super().__init__()
         with torch.inference_mode(False):
             frozen = copy.deepcopy(model).requires_grad_(False).eval()
-            int8.freeze(frozen)
         frozen.zero_grad()
+        for part in frozen.modules():
+            if isinstance(part, Model):
+                fuse_attention(part.graph)
+                part.recompile()
         vars(self)["_model"] = frozen  # Not a child: its weights must stay those that were compiled in.
         if isinstance(model, Model):
             self.input_specs, self.output_specs = model.input_specs, model.output_specs
-        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._compile = functools.partial(_compile, frozen, {})
+        self._shapes = ByShape(frozen, self._compile)
         self.eval()
 
     def prepare(self, *inputs: Tensor, progress: bool = True) -> Self:
-        """Compile for these inputs' shapes too."""
-        began = time.perf_counter()
+        """Compile for these inputs' shapes too, and keep that code."""
+        began, function = time.perf_counter(), None
 
         def say(step: str) -> None:
             if progress:
                 print(f"optimize [{time.perf_counter() - began:3.0f} s] {step}", file=sys.stderr, flush=True)
 
-        with torch.inference_mode(False), torch.no_grad(), full_precision():
-            given = [x.detach().clone(memory_format=_format(x)) for x in self._checked(inputs)]
-            expected = self._model(*given)
-            device = next(iter([*given, *self._model.buffers(), torch.empty(0)])).device.type
-            try:
-                if device not in _ENGINES:
-                    raise NotOptimized(f"there is no engine for {device} tensors")
-                fast = accelerate(self._model, given, expected, _ENGINES[device], say)
-            except NotOptimized as reason:
-                warnings.warn(f"the model runs uncompiled, because {reason}", RuntimeWarning, stacklevel=2)
-                return self
-        formats = list(map(_format, given))
-        self._compiled[_signature(given)] = lambda *tensors: fast(*map(_stored_as, tensors, formats))
-        say("Done")
+        if not isinstance(self._model, Model) and (others := [x for x in inputs if not torch.is_tensor(x)]):
+            raise TypeError(f"an optimised module takes tensors, got {type(others[0]).__name__}")
+        try:
+            function = self._compile(inputs, say)
+            say("Done")
+        except NotOptimized as reason:
+            warnings.warn(f"the model runs uncompiled, because {reason}", RuntimeWarning, stacklevel=2)
+        self._shapes.prepare(inputs, function)
         return self
 
     def is_prepared(self, *inputs: Tensor) -> bool:
-        """Whether a call with these inputs, with the present thread count, would run compiled code."""
-        return _signature(self._checked(inputs)) in self._compiled
+        """Whether a call with these inputs would run compiled code."""
+        return self._shapes.is_prepared(inputs)
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
-        with torch.no_grad():
-            compiled = None if named else self._compiled.get(_signature(given := self._checked(inputs)))
-            return self._model(*inputs, **named) if compiled is None else compiled(*given)
+        if named:
+            bound = inspect.signature(self._model.forward).bind(*inputs, **named)
+            inputs, named = bound.args, bound.kwargs
+        if named or torch.compiler.is_compiling():
+            with torch.no_grad():
+                return self._model(*inputs, **named)
+        return self._shapes(*inputs)
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Call an imported model with inputs by name, and return its outputs by name."""
@@ -110,13 +102,6 @@ class OptimizedModel(nn.Module):
 
     def example_inputs(self) -> tuple[Tensor, ...]:
         return self._model.example_inputs()
-
-    def _checked(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if isinstance(self._model, Model):
-            return prepare(self.input_specs, inputs, self._model._anchor.dtype)
-        if others := [type(x).__name__ for x in inputs if not isinstance(x, Tensor)]:
-            raise TypeError(f"an optimised module takes tensors, got {others[0]}")
-        return inputs
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for tensor in (*self._model.parameters(), *self._model.buffers()):
@@ -132,16 +117,12 @@ class OptimizedModel(nn.Module):
         raise TypeError("an optimised model cannot be pickled; store the model and optimise it after loading")
 
 
-def _format(x: Tensor) -> torch.memory_format:
-    last = x.ndim == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
-    return torch.channels_last if last else torch.contiguous_format
-
-
-def _stored_as(x: Tensor, memory_format: torch.memory_format) -> Tensor:
-    return x.contiguous(memory_format=memory_format)
-
-
-def _signature(inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-    """What compiled code takes for granted. Inductor sizes its per-thread buffers when it compiles."""
-    autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    return torch.get_num_threads(), autocast, *[(x.shape, x.dtype, x.device) for x in inputs]
+def _compile(
+    model: nn.Module, engines: dict[str, Engine], inputs: Sequence[Any], say: Say = lambda _: None
+) -> Function:
+    device = next(x for x in [*inputs, *model.buffers(), torch.empty(0)] if isinstance(x, Tensor)).device.type
+    if device not in ENGINES:
+        raise NotOptimized(f"there is no engine for {device} tensors")
+    if torch.is_autocast_enabled(device):
+        raise NotOptimized("autocast is on")
+    return accelerate(model, inputs, engines.setdefault(device, ENGINES[device]()), say)

@@ -1,104 +1,169 @@
 """Handing an engine as much of a model as runs the same way for all data, and checking what comes back."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..checking.metrics import relative_error, rounds_activations
-from ..graph.samples import Outputs
+from ..checking.precision import full_precision
+from ..engines.watcher import Untraceable, Watcher, tensors_in
 from ..model.batches import samples_of
+from ..model.inputs import prepare
 from ..model.module import Model
-from ..support import tracing
-
-Flat = Callable[..., Sequence[Tensor]]
-Say = Callable[[str], None]
-Engine = Callable[[Flat, Sequence[Tensor], Say], Flat]
-"""Makes a faster function of one whose calls, at the shapes of these inputs, never depend on data."""
+from ..support.internals import tree_flatten, tree_leaves, tree_unflatten
+from .engines import Engine, NotOptimized, Say
+from .shapes import ByShape, Function
 
 _TOLERANCE = 1e-3
 _INT8_TOLERANCE = 0.2
 
 
-class NotOptimized(Exception):
-    """The reason for running a model as it is."""
-
-
-def accelerate(
-    model: nn.Module, inputs: Sequence[Tensor], expected: Any, engine: Engine, say: Say
-) -> Callable[..., Any]:
-    """``model`` for inputs of these shapes, through ``engine``."""
-    say(f"Tracing at {', '.join(str(list(x.shape)) for x in inputs)}")
-    if _ignores_data(model, inputs):
-        fast = _through(engine, model, inputs, say)
-    elif isinstance(model, Model) and len(samples_of(model.batching, inputs)) == 1:
-        fast = _front_through(engine, model, inputs, say)
-    else:
-        raise NotOptimized("the calls that it makes depend on its data")
-    say("Checking the result")
-    tolerance = _INT8_TOLERANCE if rounds_activations(model) else _TOLERANCE
-    for actual, wanted in zip(tree_leaves(fast(*inputs)), tree_leaves(expected), strict=True):
-        # Integers, such as the places of maxima, can jump at a near tie.
-        if isinstance(wanted, Tensor) and wanted.is_floating_point():
-            error = relative_error(actual, wanted)
-            if error > max(tolerance, 16 * torch.finfo(wanted.dtype).eps):
-                raise NotOptimized(f"the compiled code's results on the example are off by {error:.1e}")
+def accelerate(model: nn.Module, inputs: Sequence[Any], engine: Engine, say: Say) -> Function:
+    """``model`` for inputs of these shapes, through ``engine``. Torch's random state stays as it is."""
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]), full_precision():
+        inputs = [x.detach().clone() if isinstance(x, Tensor) else x for x in inputs]
+        expected = model(*[x.clone() if isinstance(x, Tensor) else x for x in inputs])
+        say(f"Compiling for {', '.join(str(list(x.shape)) for x in tensors_in(inputs)) or 'no inputs'}")
+        try:
+            fast = _through(engine, model, inputs, expected, say)
+        except Untraceable as reason:
+            fast = _front_through(engine, model, inputs, str(reason), say)
+        _check(fast(*inputs), expected, _INT8_TOLERANCE if rounds_activations(model) else _TOLERANCE)
     return fast
 
 
-def _ignores_data(function: Callable[..., Any], inputs: Sequence[Tensor]) -> bool:
-    try:
-        with tracing.for_inductor(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
-            function(*map(mode.from_tensor, inputs))
-    except RuntimeError:  # It has just run on real tensors.
-        return False
-    return True
+def _check(actual: Any, expected: Any, tolerance: float) -> None:
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        # Integers, such as the places of maxima, can jump at a near tie.
+        if isinstance(wanted, Tensor) and wanted.is_floating_point():
+            error = relative_error(got, wanted)
+            if error > max(tolerance, 16 * torch.finfo(wanted.dtype).eps):
+                raise NotOptimized(f"the compiled code's results on the example are off by {error:.1e}")
 
 
-def _through(engine: Engine, function: Callable[..., Any], inputs: Sequence[Tensor], say: Say) -> Any:
-    """The engine's version of a function whose results may be nested, and mixed with plain numbers."""
-    leaves, layout = tree_flatten(function(*inputs))
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    fast = engine(lambda *x: [y for y in tree_leaves(function(*x)) if isinstance(y, Tensor)], inputs, say)
+def _through(engine: Engine, function: Function, inputs: Sequence[Any], result: Any, say: Say) -> Function:
+    """The engine's version of a function whose results may be nested, and mixed with plain values."""
+    leaves, layout = tree_flatten(result)
+    if others := [x for x in leaves if not (x is None or isinstance(x, Tensor | int | float | str))]:
+        raise NotOptimized(f"it returns a {type(others[0]).__name__}, which may hide tensors")
+    given, made = _Tensors(inputs), _Tensors(leaves)
+    fast = engine(lambda *x: tensors_in(tree_leaves(function(*given.joined(x)))), tensors_in(inputs), say)
+    single, flat = isinstance(result, Tensor), type(result) is tuple and all(map(torch.is_tensor, result))
 
-    if layout.is_leaf() and places:
-        return lambda *given: fast(*given)[0]
-
-    def run(*given: Tensor) -> Any:
-        results = leaves.copy()
-        for place, result in zip(places, fast(*given), strict=True):
-            results[place] = result
-        return tree_unflatten(results, layout)
+    def run(*values: Any) -> Any:
+        results = fast(*values) if given.are_all else fast(*tensors_in(values))
+        if results is None:
+            with torch.no_grad():
+                return function(*values)
+        return (
+            results[0] if single else tuple(results) if flat else tree_unflatten(made.joined(results), layout)
+        )
 
     return run
 
 
+class _Tensors:
+    """The places of the tensors in a list of values."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._places = [i for i, x in enumerate(values) if isinstance(x, Tensor)]
+        self._others = [None if isinstance(x, Tensor) else x for x in values]
+        self.are_all = len(self._places) == len(values)
+
+    def joined(self, tensors: Sequence[Tensor]) -> list[Any]:
+        values = self._others.copy()
+        for place, x in zip(self._places, tensors, strict=True):
+            values[place] = x
+        return values
+
+
 def _front_through(
-    engine: Engine, model: Model, inputs: Sequence[Tensor], say: Say
-) -> Callable[..., Outputs]:
-    """The nodes before the first that reads data go to the engine, such as a detector's all but its NMS."""
-    nodes, walker = list(model.graph.nodes), fx.Interpreter(model, garbage_collect_values=False)
-    _ignores_data(walker.run, inputs)
-    front = [node for node in nodes if node in walker.env]
-    if not any(node.op == "call_module" for node in front) or len(front) == len(nodes):
-        raise NotOptimized("what it computes depends on its data from the start")
-    live = [node for node in front if any(user not in walker.env for user in node.users)]
-    say(f"Leaving the last {len(nodes) - len(front)} of {len(nodes)} steps, which depend on data, uncompiled")
-    first = _through(engine, _part(model, front, live), inputs, say)
-    rest = _part(model, nodes[len(front) : -1], nodes[-1].args[0], live)
-    return lambda *given: rest(*first(*given))
+    engine: Engine, model: nn.Module, inputs: Sequence[Any], reason: str, say: Say
+) -> Function:
+    """The engine gets what needs no value read back, such as all of a detector but its suppression.
+
+    The steps that read go to torch. Layers after them are compiled in turn, for the shapes that they meet.
+    """
+    checked: Callable[[Sequence[Any]], Sequence[Any]] = list
+    if isinstance(model, Model):
+        specs, dtype = model.input_specs, model._anchor.dtype
+        checked = lambda given: prepare(specs, given, dtype)  # noqa: E731
+        if len(samples_of(model.batching, checked(inputs))) != 1:
+            raise NotOptimized(reason)
+    elif not isinstance(model, _Part):
+        raise NotOptimized(reason)
+    *nodes, output = model.graph.nodes
+    front, readers = _until_data(model, checked(inputs))
+    later = [node for node in nodes if node not in front and node not in readers]
+    if not readers or not _has_weights(model, [*front, *later]):
+        raise NotOptimized(reason)
+    say(f"Leaving {len(readers)} of {len(nodes)} steps, which depend on data, to torch")
+    live = [node for node in front if any(user not in front for user in node.users)]
+    first: Function = _Part(model, [], list(front), live)
+    with contextlib.suppress(NotOptimized) if _has_weights(model, later) else contextlib.nullcontext():
+        first = _through(engine, first, checked(inputs), first(*checked(inputs)), say)
+    if not _has_weights(model, later):
+        rest = _Part(model, live, [node for node in nodes if node not in front], output.args[0])
+        return torch.no_grad()(lambda *given: rest(*first(*checked(given))))
+    middle = _Part(model, live, readers, [*live, *readers])
+    last = _recurring(engine, model, [*live, *readers], later, output.args[0])
+    return torch.no_grad()(lambda *given: last(middle(*first(*checked(given)))))
 
 
-def _part(
-    model: Model, nodes: list[fx.Node], results: Any, given: Sequence[fx.Node] = ()
-) -> Callable[..., Any]:
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(node.name) for node in given}
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(fx.map_arg(results, copies.__getitem__))
-    return fx.GraphModule(model, graph).forward
+def _until_data(model: fx.GraphModule, inputs: Sequence[Any]) -> tuple[dict[fx.Node, Any], list[fx.Node]]:
+    """The nodes that run the same way for all data, and those next to them that do not."""
+    interpreter, readers, given = fx.Interpreter(model), [], iter(inputs)
+    with Watcher().watching(tensors_in(inputs)):
+        for node in model.graph.nodes:
+            if node.op == "placeholder":
+                interpreter.env[node] = next(given)
+            elif node.op != "output" and all(x in interpreter.env for x in node.all_input_nodes):
+                try:
+                    interpreter.env[node] = interpreter.run_node(node)
+                except Untraceable:
+                    readers.append(node)
+    return dict.fromkeys(interpreter.env), readers
+
+
+def _recurring(
+    engine: Engine, root: nn.Module, given: list[fx.Node], nodes: list[fx.Node], results: Any
+) -> Function:
+    """Some nodes as a function of a list of values, each of which may be nested."""
+    tables: dict[Any, ByShape] = {}
+
+    def run(values: list[Any]) -> Any:
+        leaves, layout = tree_flatten(values)
+        if layout not in tables:
+            part = _Part(root, given, nodes, results, layout)
+            tables[layout] = ByShape(part, lambda inputs: accelerate(part, inputs, engine, lambda _: None))
+        return tables[layout](*leaves)
+
+    return run
+
+
+def _has_weights(root: nn.Module, nodes: Sequence[fx.Node]) -> bool:
+    layers = [root.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
+    return any(next(layer.parameters(), None) is not None for layer in layers)
+
+
+class _Part(fx.GraphModule):
+    """Some nodes of a graph, as a function of the ``given`` ones or, with a ``layout``, of their leaves."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        given: Sequence[fx.Node],
+        nodes: Sequence[fx.Node],
+        results: Any,
+        layout: Any = None,
+    ) -> None:
+        graph = fx.Graph()
+        values = [graph.placeholder(f"x{i}") for i in range(layout.num_leaves if layout else len(given))]
+        copies = dict(zip(given, tree_unflatten(values, layout) if layout else values, strict=True))
+        for node in nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(fx.map_arg(results, copies.__getitem__))
+        super().__init__(root, graph)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from . import internals
 
-_for_inductor = ContextVar("for_inductor", default=False)
+_freezing = ContextVar("freezing", default=False)
 
 
 def _symbolic(x: Any) -> bool:
@@ -82,33 +82,23 @@ def protect_operands() -> None:
 
 
 def fusing() -> bool:
-    """Whether this call is traced for Inductor, which fuses what it can and may call operators of ours."""
-    return not exporting() if torch.compiler.is_compiling() else _for_inductor.get()
+    """Whether this call is traced for a compiler, which fuses what it can and may call operators of ours."""
+    return not exporting() if torch.compiler.is_compiling() else _freezing.get()
 
 
 @contextlib.contextmanager
-def for_inductor() -> Iterator[None]:
-    """Make :func:`fusing` true for a tracer other than ``torch.compile``."""
-    token = _for_inductor.set(True)
+def freezing() -> Iterator[None]:
+    """The block in which the native engine traces a call."""
+    token = _freezing.set(True)
     try:
         yield
     finally:
-        _for_inductor.reset(token)
+        _freezing.reset(token)
 
 
 def is_frozen() -> bool:
-    """Whether this call is traced under :func:`for_inductor`, where no derivative will be asked for."""
-    return not torch.compiler.is_compiling() and _for_inductor.get()
-
-
-def stored(x: Tensor) -> Tensor:
-    """Under :func:`for_inductor`, write ``x`` out once instead of working it out again for each reader."""
-    if not is_frozen():
-        return x
-    from torch._inductor.inductor_prims import force_stride_order
-
-    x = x.contiguous()
-    return force_stride_order(x, x.stride())
+    """Whether this call is traced under :func:`freezing`, where no derivative will be asked for."""
+    return not torch.compiler.is_compiling() and _freezing.get()
 
 
 def channels_innermost(x: Tensor) -> bool:

@@ -18,7 +18,7 @@ from .models import classifier, images
 
 @pytest.fixture
 def cuda(cuda, monkeypatch):
-    monkeypatch.setitem(optimizing._ENGINES, cuda.type, optimizing._ENGINES["cuda"])
+    monkeypatch.setitem(optimizing.ENGINES, cuda.type, optimizing.ENGINES["cuda"])
     return cuda
 
 

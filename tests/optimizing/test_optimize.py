@@ -12,14 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.utils import counters
-from torch._inductor import config
 
 import mnn_torch
 from mnn_torch import data, ops
-from mnn_torch.engines.eager import forms as lean
 from mnn_torch.format.schema import BinaryOp, BinaryOpOperation, OpType, Reshape
-from mnn_torch.optimizing import forms, winograd
 from tests.importer.quantized import networks
 from tests.support import oracle
 from tests.support.checks import assert_matches
@@ -29,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:the model runs uncompiled")
 
 
 class Mixed(nn.Module):
-    """Every form that the CPU engine has, at odd sizes."""
+    """The layers of a mobile network, at odd sizes."""
 
     def __init__(self):
         super().__init__()
@@ -45,15 +41,13 @@ class Mixed(nn.Module):
         return F.interpolate(x, size=(37, 51), mode="bilinear", align_corners=True), x.mean((2, 3))
 
 
-@pytest.mark.slow
 def test_a_copy_that_matches_the_source_network(tmp_path, capsys):
     source, x = Mixed().eval(), torch.rand(2, 3, 45, 39)
     free = {"x": {0: "n", 2: "h", 3: "w"}}
     model = mnn_torch.load(oracle.convert_torch(source, {"x": x}, tmp_path / "m.mnn", dynamic_axes=free))
-    settings, state = config.get_config_copy(), torch.get_rng_state()
+    state = torch.get_rng_state()
     fast = mnn_torch.optimize(model, (x,))
     assert "Compiling" in capsys.readouterr().err
-    assert config.get_config_copy() == settings
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.is_grad_enabled()
     assert all(weight.requires_grad for weight in model.parameters())
@@ -80,19 +74,6 @@ def test_a_copy_that_matches_the_source_network(tmp_path, capsys):
     assert_matches(copy.deepcopy(fast).to("cpu").eval()(x), source(x), 1e-5)
 
 
-@pytest.mark.slow
-def test_a_second_time_comes_from_the_cache_with_its_own_weights():
-    x = torch.rand(1, 8, 64, 64)
-    for _ in range(2):
-        source = nn.Sequential(
-            nn.Conv2d(8, 128, 3), nn.ReLU(), nn.MaxPool2d(31), nn.Flatten(), nn.Linear(512, 192)
-        )
-        hits = counters["inductor"]["fxgraph_cache_hit"]
-        assert_matches(mnn_torch.optimize(source, x, progress=False)(x), source(x), 1e-5)
-    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
-
-
-@pytest.mark.slow
 def test_int8_model_matches_mnn(tmp_path):
     path = networks.quantize(networks.seeded(networks.Network), tmp_path, 16, "EMA")
     fast = mnn_torch.optimize(mnn_torch.load(path), torch.tensor(networks.images(1, 16)), progress=False)
@@ -101,7 +82,6 @@ def test_int8_model_matches_mnn(tmp_path):
         assert_matches(fast(torch.tensor(x)), oracle.run(path, {fast.input_specs[0].name: x}), 1e-6)
 
 
-@pytest.mark.slow
 def test_preprocessing_is_still_exact():
     image = torch.randint(0, 256, (1, 301, 480, 3), dtype=torch.uint8)
     both = nn.ModuleList(ops.ImageProcess(size, source_format="BGR") for size in [(97, 131), (64, 160)])
@@ -111,7 +91,6 @@ def test_preprocessing_is_still_exact():
     assert_matches(fast(image), both(image), 0)  # tests/image holds the eager result to MNN's.
 
 
-@pytest.mark.slow
 def test_results_whose_size_depends_on_data(tmp_path):
     class Bright(nn.Module):
         def __init__(self):
@@ -128,15 +107,17 @@ def test_results_whose_size_depends_on_data(tmp_path):
         assert_matches(fast(item), source(item), 0)
 
 
-def test_no_compiler_is_named_and_the_copy_still_runs():
+def test_it_needs_no_compiler_and_no_openmp():
     script = (
-        "import mnn_torch, mnn_torch.data, torch; model = mnn_torch.load(mnn_torch.data.UPSCALER);"
-        "x = model.example_inputs(); torch.testing.assert_close(mnn_torch.optimize(model)(*x), model(*x))"
+        "import mnn_torch, mnn_torch.data, torch; from mnn_torch.engines.native.code import compiler;"
+        "compiler._OPENMP = ('no_such_function',); torch.set_num_threads(2);"
+        "model = mnn_torch.load(mnn_torch.data.UPSCALER); x = model.example_inputs();"
+        "fast = mnn_torch.optimize(model); assert fast.is_prepared(*x);"
+        "torch.testing.assert_close(fast(*x), model(*x))"
     )
-    env = os.environ | {"CXX": "no-such-compiler"}
+    env = os.environ | {"CXX": "no-such-compiler", "PATH": ""}
     result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "there is no C++ compiler" in result.stderr
 
 
 def test_a_model_that_reads_data_at_once_runs_uncompiled():
@@ -159,42 +140,3 @@ def test_cuda_graph():
     fast = mnn_torch.optimize(copy.deepcopy(model).cuda(), first.cuda())
     assert fast.is_prepared(first.cuda())
     assert_matches([fast(first.cuda()), fast(second.cuda())], [model(first), model(second)], 2e-3)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_each_form_of_a_convolution_is_torchs_convolution(seed):
-    rng = np.random.default_rng(seed)
-    kernel, stride, dilation = (rng.integers(1, high, 2).tolist() for high in (4 if seed % 3 else 2, 3, 3))
-    padding, groups = (rng.integers(0, 3, 2) * (seed % 4 > 0)).tolist(), 6 if seed % 2 else 1
-    x, weight, bias = torch.randn(2, 6, 9, 12), torch.randn(6, 6 // groups, *kernel), torch.randn(6)
-    actual = forms.convolution(x, weight, bias, stride, padding, dilation, False, [0, 0], groups)
-    assert_matches(actual, F.conv2d(x, weight, bias, stride, padding, dilation, groups), 1e-5)
-
-
-@pytest.fixture(params=["MKL", "oneDNN"])
-def either_library(request, monkeypatch):
-    """Products take the path of each kind of processor, whichever this one is."""
-    monkeypatch.setattr(lean, "_mkl_is_narrow", lambda: request.param == "oneDNN")
-    monkeypatch.setattr(lean, "_WORTH_A_CALL", 0)
-
-
-@pytest.mark.parametrize("bias_shape", [(192,), (7, 1), (7, 192)], ids=str)
-def test_each_form_of_a_product_is_torchs_product(either_library, bias_shape):
-    bias, x, matrix = torch.randn(bias_shape), torch.randn(5, 7).t(), torch.randn(5, 192)
-    assert_matches(forms.matrix_product(x, matrix), x @ matrix, 1e-5)
-    assert_matches(forms.affine(bias, x, matrix), torch.addmm(bias, x, matrix), 1e-5)
-
-
-@pytest.mark.slow
-def test_compiled_products_are_torchs(either_library):
-    source = nn.Sequential(nn.Conv2d(64, 72, 3), nn.Conv2d(72, 8, 1), nn.Linear(22, 96), nn.GELU())
-    x = torch.randn(1, 64, 26, 24)
-    assert_matches(mnn_torch.optimize(source, x, progress=False)(x), source(x), 1e-5)
-
-
-@pytest.mark.parametrize("unit", [2, 4, 5])
-@pytest.mark.parametrize("padding", [(0, 0), (1, 1), (2, 0)])
-def test_winograd_is_torchs_convolution(either_library, unit, padding):
-    x, weight = torch.randn(2, 5, 11, 14), torch.randn(7, 5, 3, 3)
-    actual = winograd.convolve(x.permute(0, 2, 3, 1), weight, padding, unit).permute(0, 3, 1, 2)
-    assert_matches(actual, F.conv2d(x, weight, None, 1, padding), 1e-5)
