@@ -48,8 +48,8 @@ class Changes:
         self.changed.append(ops[place[1]])
         old: Any = getattr(ops[place[1]].main, "external", ())
         if len(old) > 1:
-            lean, parts = externalize(Net(oplists=[op]), self.end)
-            op, size = lean.oplists[0], sum(part.nbytes for part in parts)
+            bare, parts = externalize(Net(oplists=[op]), self.end)
+            op, size = bare.oplists[0], sum(part.nbytes for part in parts)
             if in_place and _sizes(op.main.external) == _sizes(old):
                 op.main.external = old
                 self.patches.append((old[0], parts))

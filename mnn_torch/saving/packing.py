@@ -74,10 +74,10 @@ def side_path(path: Path) -> Path:
 
 def pack(net: Net, side_file: bool | None) -> Packed:
     """Serialise ``net`` in a form that MNN runs. Without ``side_file``, its size decides on one."""
-    lean, parts = externalize(whole := _with_biases(net, external=True))
+    bare, parts = externalize(whole := _with_biases(net, external=True))
     size = sum(part.nbytes for part in parts)
     if size > 0 and (size > _LARGEST_INLINE if side_file is None else side_file):
-        return Packed(whole, write_view(lean), parts)
+        return Packed(whole, write_view(bare), parts)
     return Packed(whole := _with_biases(net, external=False), write_view(whole), ())
 
 

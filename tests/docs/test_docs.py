@@ -72,7 +72,7 @@ def test_every_family_has_its_operators_lowerings_cases_and_page():
     assert names("mnn_torch/ops", "sizes", "state") == families
     assert names("mnn_torch/importer/lowerings", "supplied") == families
     assert names("tests/cases", "case") == families
-    assert names("ops", "README") == families
+    assert names("ops", "README", "emitters") == families
 
 
 def test_each_known_defect_names_a_page_about_its_op():

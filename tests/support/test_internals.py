@@ -1,6 +1,8 @@
 """The private torch APIs still do what the package needs of them."""
 
 import ctypes
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,3 +155,13 @@ def test_a_dispatch_mode_sees_what_each_op_writes():
 
 def test_extension_path():
     assert ctypes.CDLL(internals.extension_path()).PyInit__C
+
+
+def test_no_other_module_uses_a_private_part_of_torch():
+    private = re.compile(
+        r"\btorch(\.(?!ops\b)\w+)*\._[A-Za-z]|^\s*from torch\S* import .*\b_[A-Za-z]", re.MULTILINE
+    )
+    files = [
+        path for path in Path(internals.__file__).parents[1].rglob("*.py") if path.name != "internals.py"
+    ]
+    assert [path.name for path in files if private.search(path.read_text())] == []

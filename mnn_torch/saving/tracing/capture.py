@@ -19,7 +19,7 @@ from ...support.substitutes import Substitutes, substituting
 from .conditions import Condition, assumptions, input_sizes, watching
 from .emitters.recurrent import KERNELS
 from .emitters.spectrum import KEPT
-from .internals import all_decompositions, replacing_kernels
+from .internals import all_decompositions, replacing_kernels, violates_constraints
 from .opaque import Call, recording
 from .registry import EMITTERS, REWRITES, by_position
 from .walk import users_line
@@ -87,7 +87,7 @@ def _export_at(module: Flattened, inputs: tuple[Tensor, ...], decisions: list[Co
     try:
         return export(module.free)
     except RuntimeError as error:
-        if "Constraints violated" not in str(error):
+        if not violates_constraints(error):
             raise
     # A named size must hold over its whole range, and the default range has no end.
     return export([dict.fromkeys(axes, Dim.DYNAMIC) for axes in module.free])

@@ -7,8 +7,10 @@ from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dynamo.exc import UserError, UserErrorType
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 
@@ -37,6 +39,13 @@ def all_decompositions() -> dict[Any, Callable[..., Any]]:
         if isinstance(op, OpOverload) and op.namespace == "aten" and not schema(op).is_mutable
     }
     return functional | torch.export.default_decompositions().materialize()
+
+
+def violates_constraints(error: Exception) -> bool:
+    """Whether ``torch.export`` raised this because a free size cannot take its whole range."""
+    return isinstance(error, ConstraintViolationError) or (
+        isinstance(error, UserError) and error.error_type is UserErrorType.CONSTRAINT_VIOLATION
+    )
 
 
 def schema(op: OpOverload) -> Any:
