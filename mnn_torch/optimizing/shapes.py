@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..support import tracing
+from ..support.internals import in_transform
 from .engines import NotOptimized
 
 MOST_SHAPES = 32
@@ -91,9 +92,13 @@ class ByShape:
 
 
 def _key(inputs: Sequence[Any]) -> Hashable:
-    """Subclasses of tensors and calls under autocast have keys that are never compiled for."""
+    """Subclasses of tensors, autocast and transforms give keys that are never compiled for."""
     shapes = [(x.shape, x.dtype, x.device) if type(x) is Tensor else _other(x) for x in inputs]
-    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"), *shapes
+    return _is_altered(), *shapes
+
+
+def _is_altered() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda") or in_transform()
 
 
 def _other(x: Any) -> Any:
@@ -104,4 +109,4 @@ def _other(x: Any) -> Any:
 
 def _is_plain_call(inputs: Sequence[Any]) -> bool:
     plain = all(x is None or isinstance(x, int | float | str) or tracing.is_eager(x) for x in inputs)
-    return plain and not _key(())[0]  # type: ignore[index]
+    return plain and not _is_altered()
