@@ -1,5 +1,6 @@
 """The runtimes that ``benchmarks.models`` times. Each lives in a child process of its own."""
 
+import os
 import statistics
 import time
 from pathlib import Path
@@ -48,6 +49,28 @@ def onnxruntime(job):
     yield lambda: session.run(job.outputs, inputs), np.asarray
 
 
+def openvino(job):
+    """In float32: by default it would use bfloat16 where the processor has that."""
+    import openvino
+
+    yield
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": job.threads,
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    model = openvino.Core().compile_model(job.onnx_path, "CPU", settings)
+    request = model.create_infer_request()
+    inputs = {name: x.astype(model.input(name).element_type.to_dtype()) for name, x in job.inputs.items()}
+    outputs = [model.output(name) for name in job.outputs]
+
+    def run():
+        results = request.infer(inputs, share_inputs=True, share_outputs=True)
+        return [results[output] for output in outputs]
+
+    yield run, np.array
+
+
 def eager(job, optimised=False):
     import torch
 
@@ -58,7 +81,7 @@ def eager(job, optimised=False):
     yield
     model, inputs = load(job.path), tuple(map(torch.from_numpy, job.inputs.values()))
     if optimised:
-        model = optimize(model, inputs)
+        model = optimize(model, inputs, progress=False)
         assert model.is_prepared(*inputs)
 
     def run():
@@ -72,8 +95,14 @@ def optimised(job):
     return eager(job, optimised=True)
 
 
+def avx2(job):
+    """The same, with the engine and torch held to AVX2."""
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+    return optimised(job)
+
+
 def start(contender, job):
-    """Load and run twice. Returns the outputs, the seconds taken and the peak memory after the imports."""
+    """Run twice. Returns the outputs, the seconds, and the peak memory past the imports and in all."""
     global _run
     steps = contender(job)
     next(steps)
@@ -81,7 +110,7 @@ def start(contender, job):
     _run, to_array = next(steps)
     _run()
     seconds, outputs = time.perf_counter() - began, _run()
-    return [to_array(x) for x in outputs], seconds, memory("VmHWM") - resident
+    return [to_array(x) for x in outputs], seconds, memory("VmHWM") - resident, memory("VmHWM")
 
 
 def turn(seconds):

@@ -1,18 +1,18 @@
-"""Time whole models beside MNN and ONNX Runtime.
+"""Time whole models beside MNN, ONNX Runtime and OpenVINO.
 
-    python -m benchmarks.models [--threads 2] [--only NAME ...] [--chart docs/speed.png]
-    python -m benchmarks.models --device cuda
+    python -m benchmarks.models [--threads 2] [--only NAME ...] [--sides SIDE ...] [--chart docs/speed.png]
 
-The contenders' outputs must agree. Then they take turns, each in its own process, with a pause before each
-turn for the last one's threads to stop spinning. It needs Linux, the extras ``bench`` and ``pretrained``, and
+The contenders' outputs must agree with MNN's. Then they take turns, each in a process of its own that is
+stopped while the others run. It needs Linux, the extras ``bench`` and ``pretrained``, OpenVINO, and
 ``MNN_TORCH_CORPUS`` naming the folder of the published models.
 """
 
 import argparse
 import contextlib
 import os
+import signal
 import statistics
-import time
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,38 +20,47 @@ import numpy as np
 import torch
 
 import mnn_torch
-from benchmarks import contenders, gpu, pretrained
+from benchmarks import contenders, pretrained, recurrent
 from benchmarks.cache import CACHE
 from mnn_torch.checking.metrics import relative_error
-from mnn_torch.runtime import MNNProcess
+from mnn_torch.runtime import MNNProcess, MNNRuntimeError
+from tests.support import corpus
 
-SMALL = (
-    *("ultraface-rfb320", "mobilefacenet", "deeplabv3-tflite-2024"),
-    *("yolov5lite-s-int4", "mp-blazeface-tflite", "mp-blendshape-tflite"),
-)
-LARGE = ("resnet-50", "resnet-50 x8", "minilm-l6", "minilm-l6 x8")
-INT8 = ("mobilenetv2-int8-quantinfo",)
-SIDES = ("mnn", "onnxruntime", "eager", "optimised")
-_PAUSE, _TURN = 0.25, 0.3
+FLOAT = sorted(name for name, entry in corpus.MANIFEST.items() if entry["group"] in ("basic", "advanced"))
+GROUPS = {
+    "Tuned on": FLOAT[::2],
+    "Not tuned on": FLOAT[1::2],
+    "Large": ["resnet-50", "resnet-50 x8", "minilm-l6", "minilm-l6 x8"],
+    "Int8": [name for name, entry in corpus.MANIFEST.items() if entry["group"] == "int8"],
+    "Recurrent": list(recurrent.MODELS),
+}
+PEERS = ("onnxruntime", "openvino")
+SIDES = (*PEERS, "eager", "avx2", "optimised")
+_TURN = 0.1
 
 
 def job_for(label, threads, sides):
     """All that a contender needs to run a model."""
     name, _, batch = label.partition(" x")
+    if name in corpus.MANIFEST:
+        path, onnx_path = corpus.path(name), CACHE / f"{name}.onnx"
+    else:
+        path = (pretrained if name in pretrained.MODELS else recurrent).converted(name)
+        onnx_path = path.with_suffix(".onnx")
+    model = mnn_torch.load(path)
+    inputs = model.example_inputs()
     if name in pretrained.MODELS:
-        path = pretrained.converted(name)
-        model, onnx_path = mnn_torch.load(path), path.with_suffix(".onnx")
         given = pretrained.MODELS[name].inputs(int(batch or 1))
         if "attention_mask" in given:
             given["attention_mask"].fill_(1)  # Masked tokens give MNN denormal numbers, which slow it down.
         inputs = [given[spec.name].to(spec.dtype) for spec in model.input_specs]
-    else:
-        path = Path(os.environ["MNN_TORCH_CORPUS"], "models", f"{name}.mnn")
-        model, onnx_path = mnn_torch.load(path), CACHE / f"{name}.onnx"
-        inputs = model.example_inputs()
-        if "onnxruntime" in sides and not onnx_path.exists():
+    elif name in corpus.MANIFEST:
+        inputs = [torch.from_numpy(corpus.inputs(name)[spec.name]) for spec in model.input_specs]
+        if set(PEERS) & set(sides) and not onnx_path.exists():
             CACHE.mkdir(parents=True, exist_ok=True)
-            mnn_torch.export_onnx(model, onnx_path, free_batch=False, free_sizes=False, progress=False)
+            mnn_torch.export_onnx(
+                model, onnx_path, tuple(inputs), free_batch=False, free_sizes=False, progress=False
+            )
     return SimpleNamespace(
         path=str(path),
         onnx_path=str(onnx_path),
@@ -64,50 +73,80 @@ def job_for(label, threads, sides):
 
 def measure(label, threads, sides, rounds):
     """For each side: the time of a call in each round, the time to its first result, and its peak memory."""
-    job = job_for(label, threads, sides)
+    job, results, children, outputs = job_for(label, threads, sides), {}, {}, {}
     with contextlib.ExitStack() as stack:
-        children = {side: stack.enter_context(MNNProcess(timeout=1800)) for side in sides}
-        results, outputs = {}, {}
-        for side, child in children.items():
-            outputs[side], start, memory = child.call(contenders.start, getattr(contenders, side), job)
-            results[side] = SimpleNamespace(times=[], start=start, memory=memory)
-            for actual, expected in zip(outputs[side], outputs["mnn"], strict=True):
-                check(label, side, *(torch.tensor(x) for x in (actual, expected)))
+        for side in sides:
+            child = stack.enter_context(MNNProcess(timeout=1800))
+            try:
+                outputs[side], start, _, memory = child.call(contenders.start, getattr(contenders, side), job)
+            except MNNRuntimeError as error:
+                if side not in PEERS:
+                    raise
+                print(f"{side} cannot run {label}: {error}", file=sys.stderr)
+                continue
+            children[side] = child, child.call(os.getpid)
+            os.kill(children[side][1], signal.SIGSTOP)
+            if agree(label, outputs[side], outputs["mnn"]):
+                results[side] = SimpleNamespace(times=[], start=start, memory=memory)
+            elif side not in PEERS:
+                raise SystemExit(f"{side} and MNN disagree on {label}")
         for _ in range(rounds):
-            for side, child in children.items():
-                time.sleep(_PAUSE)
-                results[side].times.append(child.call(contenders.turn, _TURN))
+            for side, result in results.items():
+                child, process = children[side]
+                os.kill(process, signal.SIGCONT)
+                result.times.append(child.call(contenders.turn, _TURN))
+                os.kill(process, signal.SIGSTOP)
     for result in results.values():
         ratios = np.divide(results["mnn"].times, result.times)
         result.low, result.ratio, result.high = np.percentile(ratios, [25, 50, 75])
     return results
 
 
-def check(label, side, actual, expected):
-    if label in INT8:
-        agrees = torch.cosine_similarity(actual.flatten(), expected.flatten(), dim=0) > 0.99
-    else:
-        agrees = relative_error(actual, expected) < 2e-3  # Winograd moves MNN's own results.
-    if not agrees:
-        raise SystemExit(f"{side} and MNN disagree on {label}")
+def agree(label, actual, expected):
+    for a, b in zip(map(torch.tensor, actual), map(torch.tensor, expected), strict=True):
+        if label == "wechat-qr-superres-caffe":  # MNN reads its last 895 pixels from past a tensor's end.
+            a, b = a.flatten()[: 447 * 447], b.flatten()[: 447 * 447]
+        if label in GROUPS["Int8"]:
+            if torch.cosine_similarity(a.flatten(), b.flatten(), dim=0) < 0.99:
+                return False
+        elif relative_error(a, b) > 2e-3:  # Winograd moves MNN's own results.
+            return False
+    return True
 
 
-def row(label, results):
-    others = [f"{r.ratio:.2f} ({r.low:.2f}-{r.high:.2f})" for side, r in results.items() if side != "mnn"]
-    memory = " / ".join(f"{r.memory / 1e6:.0f}" for r in results.values())
-    start = " / ".join(f"{r.start:.1f}" for r in results.values())
+def columns(results, sides):
+    """MNN's time over each side's, then the faster peer's time over ours."""
+    ratios = [results[side].ratio if side in results else None for side in sides]
+    peers = [results[side].ratio for side in PEERS if side in results]
+    return [*ratios, results["optimised"].ratio / max(peers) if peers and "optimised" in results else None]
+
+
+def cells(values):
+    return " | ".join("" if x is None else f"{x:.2f}" for x in values)
+
+
+def row(label, results, sides):
     milliseconds = statistics.median(results["mnn"].times) * 1e3
-    return f"| {label} | {milliseconds:.2f} | {' | '.join(others)} | {memory} | {start} |"
+    ours = [results[side] for side in ("eager", "optimised") if side in results]
+    memory = " / ".join(f"{x.memory / 1e6:.0f}" for x in ours)
+    start = f"{ours[-1].start:.1f}" if ours else ""
+    return f"| {label} | {milliseconds:.3g} | {cells(columns(results, sides))} | {start} | {memory} |"
+
+
+def means(title, rows, sides):
+    table = zip(*(columns(results, sides) for results in rows), strict=True)
+    values = [statistics.geometric_mean(known) if (known := list(filter(None, x))) else None for x in table]
+    return f"| **{title}** | | {cells(values)} | | |"
 
 
 def chart(table, threads, path):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(figsize=(8, 0.5 * len(table) + 1), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 0.3 * len(table) + 1), layout="constrained")
     styles = {
         "onnxruntime": ("ONNX Runtime", "#b5b5b5"),
-        "eager": ("mnn_torch, eager", "#f2a65a"),
-        "optimised": ("mnn_torch, optimised", "#c8441c"),
+        "openvino": ("OpenVINO", "#6f8fb0"),
+        "optimised": ("mnn_torch", "#c8441c"),
     }
     for i, (side, (name, colour)) in enumerate(styles.items()):
         rows = [(y, results[side]) for y, results in enumerate(table.values()) if side in results]
@@ -123,29 +162,27 @@ def chart(table, threads, path):
 
 
 def main():
+    every = [label for labels in GROUPS.values() for label in labels]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", nargs="+", choices=SMALL + LARGE + INT8, default=SMALL + LARGE + INT8)
-    parser.add_argument("--sides", nargs="+", choices=SIDES[1:], default=SIDES[1:])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", nargs="+", choices=every, default=every)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--chart", type=Path, help="where to draw the ratios")
-    args = parser.parse_args()
-    if args.device == "cuda":
-        return gpu.report(args.rounds)
-
-    sides, table = ("mnn", *args.sides), {}
+    args, table = parser.parse_args(), {}
+    print(f"MNN's time over each one's: the median of {args.rounds} rounds, {args.threads} threads\n")
     print(
-        f"MNN's time over each one's: median and quartiles of {args.rounds} rounds, {args.threads} threads\n"
+        f"| Model | MNN, ms | {' | '.join(args.sides)} | Over the faster peer | First result, s | Peak MB |"
     )
-    print(f"| Model | MNN, ms | {' | '.join(sides[1:])} | Peak MB | Seconds to the first result |")
-    print("| --- " * (len(sides) + 3) + "|")
-    for label in args.only:
-        table[label] = measure(label, args.threads, sides, args.rounds)
-        print(row(label, table[label]), flush=True)
-    if set(SMALL) <= table.keys():
-        means = [statistics.geometric_mean(table[name][side].ratio for name in SMALL) for side in sides[1:]]
-        print(f"| geometric mean of the first six | | {' | '.join(f'{mean:.2f}' for mean in means)} | | |")
+    print("| --- " * (len(args.sides) + 5) + "|")
+    for title, labels in GROUPS.items():
+        for label in filter(args.only.__contains__, labels):
+            table[label] = measure(label, args.threads, ("mnn", *args.sides), args.rounds)
+            print(row(label, table[label], args.sides), flush=True)
+        if labels and set(labels) <= table.keys():
+            print(means(f"{title}: mean", map(table.get, labels), args.sides))
+    if FLOAT and set(FLOAT) <= table.keys():
+        print(means("Both halves: mean", map(table.get, FLOAT), args.sides))
     if args.chart:
         chart(table, args.threads, args.chart)
 

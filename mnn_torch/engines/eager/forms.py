@@ -21,7 +21,7 @@ def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
     if type(weight := layer.weight) not in _PLAIN:  # A subclass may implement nothing but the convolution.
         return layer.forward(x)
     if layer.kernel_size == layer.stride == (1, 1) and layer.padding == (0, 0) and layer.groups == 1:
-        if not suits_onednn(x.numel() * layer.out_channels):
+        if not _suits_onednn(x.numel() * layer.out_channels):
             return _pointwise(x, weight, layer.bias)
     elif layer.out_channels >= _WIDE and layer.groups == 1 and _has_few_pixels(layer, x):
         return _by_patches(layer, x)
@@ -48,7 +48,7 @@ def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = torch.mm(x.permute(0, 2, 3, 1).reshape(batch * pixels, channels), weight.flatten(1).t())
         return (y if bias is None else y.add_(bias)).view(batch, height, width, outputs).permute(0, 3, 1, 2)
     # The same in half as many views, which are most of the cost of a small layer.
-    shares, filters = row_shares(pixels, outputs), weight.stride()
+    shares, filters = _row_shares(pixels, outputs), weight.stride()
     rows = x.as_strided(
         (shares, pixels // shares, channels), (pixels // shares * steps[3], steps[3], steps[1])
     )
@@ -57,7 +57,7 @@ def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y.as_strided((1, outputs, height, width), (pixels * outputs, 1, width * outputs, outputs))
 
 
-def row_shares(rows: int, outputs: int) -> int:
+def _row_shares(rows: int, outputs: int) -> int:
     """Into how many products to cut one. Each thread then keeps the pixels that are already in its cache."""
     threads = torch.get_num_threads()
     return threads if rows % threads == 0 and 8 * rows >= outputs * threads else 1
@@ -70,16 +70,9 @@ def _mkl_is_narrow() -> bool:
     return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
 
 
-def suits_onednn(products: int) -> bool:
+def _suits_onednn(products: int) -> bool:
     """Whether a matrix product of this many multiplications is quicker as a convolution."""
     return products > _WORTH_A_CALL and _mkl_is_narrow()
-
-
-def product_by_onednn(x: Tensor, matrices: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Each of G blocks of the columns of (rows, G * C) times its own matrix of (G, C, O)."""
-    filters = matrices.mT.flatten(0, 1)[:, :, None, None].contiguous()
-    y = F.conv2d(x[None, None].permute(0, 3, 1, 2), filters, bias, groups=len(matrices))
-    return y.permute(0, 2, 3, 1)[0, 0]
 
 
 def _has_few_pixels(layer: nn.Conv2d, x: Tensor) -> bool:
