@@ -60,8 +60,8 @@ def _likeliest(graph: SourceGraph, head: int, count: int, classes: range | None)
     plain = [x for x in found if not x.following.is_decoded]
     best = [x for x in scored or found if x in (plain or found)]
     if len(best) == 2 and scored and len(best[0].classes) == 1 < len(best[1].classes):
-        objectness, classes = best
-        return [classes] if objectness.classes.stop == classes.classes.start else best
+        objectness, after = best
+        return [after] if objectness.classes.stop == after.classes.start else best
     return best or found
 
 
