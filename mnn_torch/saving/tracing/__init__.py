@@ -20,7 +20,7 @@ from ..storage import Storages
 from .capture import capture
 from .check import Mismatch, check
 from .conditions import described, input_sizes, is_met
-from .imports import copyable, copying, imported_models
+from .imports import copyable, imported_models
 from .registry import SUBSTITUTES
 from .trials import trials
 from .writing import write_net
@@ -55,8 +55,7 @@ def _write(
     flat: Flattened, name: str, copied: Mapping[str, Model], weights: Storages, side_file: bool | None
 ) -> tuple[Packed, SaveReport]:
     outputs = flat.output_names()
-    with copying(copied):
-        captured = capture(flat, SUBSTITUTES)
+    captured = capture(flat, copied)
     conditions = [condition for condition, matters in captured.assumptions.items() if matters]
     while True:
         packed = pack(write_net(flat, captured, outputs, conditions)[0], side_file)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,15 @@ from ...checking.exports import explained, quiet
 from ...checking.signature import Flattened
 from ...checking.trials import resized, runs
 from ...format.errors import MNNError
-from ...support.substitutes import Substitutes, substituting
+from ...model.module import Model
+from ...support.substitutes import substituting
 from .conditions import Condition, assumptions, input_sizes, watching
 from .emitters.recurrent import KERNELS
 from .emitters.spectrum import KEPT
+from .imports import copying
 from .internals import all_decompositions, replacing_kernels, violates_constraints
 from .opaque import Call, recording
-from .registry import EMITTERS, REWRITES, by_position
+from .registry import EMITTERS, REWRITES, SUBSTITUTES, by_position
 from .walk import users_line
 
 torch_decompositions = functools.cache(all_decompositions)
@@ -33,15 +35,16 @@ class Capture(NamedTuple):
     assumptions: dict[Condition, bool]
 
 
-def capture(module: Flattened, substitutes: Substitutes) -> Capture:
-    """Export ``module`` for its own examples and free sizes."""
+def capture(module: Flattened, copied: Mapping[str, Model]) -> Capture:
+    """Export ``module`` for its own examples and free sizes. The ``copied`` models stay whole."""
     calls: list[Call] = []
     decisions: list[Condition] = []
     with (
         quiet(),
         _explained(),
         recording(calls),
-        substituting(substitutes),
+        substituting(SUBSTITUTES),
+        copying(copied),
     ):
         with replacing_kernels(KERNELS):
             program = _export(module, decisions)

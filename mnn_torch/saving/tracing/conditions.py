@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from ...format.schema import Op, OpType, Reshape
 from .builder import Builder
-from .internals import shape_env
+from .internals import FloorDiv, shape_env
 from .sizes import as_size
 from .values import Size, Value
 
@@ -80,9 +80,18 @@ def assumptions(
         *((True, x) for x in decisions),
     ]:
         condition = shapes.replace(condition)
-        if condition.free_symbols and condition.free_symbols <= symbols:
+        if condition.free_symbols and condition.free_symbols <= symbols and not _always_divides(condition):
             found[condition] = (own or isinstance(condition, sympy.Eq)) and not _only_excludes_one(condition)
     return found
+
+
+def _always_divides(condition: Condition) -> bool:
+    """Whether it says that a polynomial divides a multiple of itself, which torch does not see."""
+    if not isinstance(condition, sympy.Eq) or condition.rhs != 0 or "Mod" not in type(condition.lhs).__name__:
+        return False
+    dividend, divisor = condition.lhs.args
+    names = {part: sympy.Dummy(integer=True) for part in condition.lhs.atoms(FloorDiv)}
+    return bool(sympy.cancel(dividend.xreplace(names) / divisor.xreplace(names)).is_integer)
 
 
 def _only_excludes_one(condition: Condition) -> bool:
@@ -113,7 +122,12 @@ def tested(g: Builder, x: Value, conditions: Sequence[Condition]) -> Value:
 
 
 def described(condition: Condition, sizes: Mapping[tuple[int, int], Size], names: Sequence[str]) -> str:
-    labels = {str(size): f"{names[i]}.shape[{axis}]" for (i, axis), size in sizes.items()}
+    labels = {}
+    for (i, axis), size in sizes.items():
+        offset, term = size.as_coeff_Add()
+        factor, symbol = term.as_coeff_Mul()
+        own = (sympy.Symbol(f"{names[i]}.shape[{axis}]") - offset) / factor
+        labels[str(symbol)] = str(own) if size == symbol else f"({own})"
     text = (
         f"{condition.lhs} {condition.rel_op} {condition.rhs}" if condition.is_Relational else str(condition)
     )

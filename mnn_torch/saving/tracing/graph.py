@@ -67,7 +67,7 @@ class Graph:
     """Ops in the order they were added. One that is added twice is kept once."""
 
     def __init__(self, job: Job, outer: "Graph | None" = None) -> None:
-        self.job = job
+        self.job, self.is_main = job, outer is None
         self.steps: list[Step] = []
         self.sizes: Sizes = Sizes(self, outer.sizes if outer else None)
         self.captured: dict[Wire, Wire] = {}
@@ -163,8 +163,12 @@ class Graph:
         )
         return x.wire if as_it_is else self.plain(x, narrow=True)
 
-    def is_unread(self, wire: Wire) -> bool:
-        return wire.step.graph is self and not any(wire in step.inputs for step in self.steps)
+    def declare_channels_last(self, x: Value) -> None:
+        """If ``x`` is an input of the file that nothing has read yet, tag that NHWC."""
+        if x.source is None or x.order or x.shape != x.wire.shape or x.wire.step.op.type != OpType.Input:
+            return
+        if self.is_main and not any(x.wire in step.inputs for step in self.steps):
+            x.wire.layout = x.wire.step.op.main.dformat = NHWC
 
     def packed(self, x: Value) -> Wire:
         """A wire that is ``x`` in NC4HW4."""

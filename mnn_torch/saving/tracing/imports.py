@@ -91,8 +91,8 @@ def _copy(g: Builder, name: str, model: Model, inputs: list[Value]) -> list[Valu
     ids = {tensor: index for index, tensor in enumerate(net.tensor_name)}
     wires: dict[int, Wire] = {}
     for spec, x in zip(model.input_specs, inputs, strict=True):
-        if spec.layout == "NHWC" and x.source and x.wire.step.op.type == OpType.Input and g.is_unread(x.wire):
-            x.wire.layout = x.wire.step.op.main.dformat = DataFormat.NHWC  # Saves a copy.
+        if spec.layout == "NHWC":
+            g.declare_channels_last(x)
         wire = g.exposed(x) if spec.layout != "NC4HW4" else g.packed(x)
         wire = g.tagged(g.converted(wire, x.dtype) if x.dtype in BYTES else wire, DataFormat[spec.layout])
         if (index := ids[spec.name]) in grids:

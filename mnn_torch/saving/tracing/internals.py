@@ -57,6 +57,12 @@ def shape_env(program: ExportedProgram) -> Any:
     return program.graph.find_nodes(op="placeholder")[-1].meta["val"].fake_mode.shape_env
 
 
+def traced_values(program: ExportedProgram) -> dict[Any, Any]:
+    """The value that each symbol had in the examples."""
+    shapes = shape_env(program)
+    return shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+
+
 def forgetting_new_sizes() -> contextlib.AbstractContextManager[Any]:
     """Inside a custom op's fake kernel, a block whose sizes that depend on data need not be returned."""
     return torch.library.get_ctx()._shape_env.ignore_fresh_unbacked_symbols()

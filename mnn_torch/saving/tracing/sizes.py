@@ -116,7 +116,7 @@ class Sizes:
 
     def _read(self, x: Value, axis: int) -> Wire:
         g = self._graph
-        shape = g.add(OpType.Shape, None, [g.plain(x, narrow=True)], (x.rank,), torch.int32)
+        shape = g.add(OpType.Shape, None, [x.wire if x.is_packed else g.exposed(x)], (x.rank,), torch.int32)
         return g.add(OpType.GatherV2, None, [shape, self._constant(axis)], (1,), torch.int32)
 
     def _compute(self, x: Size) -> Wire:

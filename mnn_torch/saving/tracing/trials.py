@@ -10,7 +10,7 @@ from ...checking.signature import Flattened
 from ...checking.trials import RESIZINGS, Inputs, expected_results, resized, varied
 from ...format.errors import MNNError
 from .conditions import Condition, input_sizes, is_met
-from .internals import shape_env
+from .internals import traced_values
 from .values import Size
 
 _OTHER_SIZES = 4
@@ -50,9 +50,8 @@ def trials(module: Flattened, program: ExportedProgram, conditions: Sequence[Con
 
 
 def _other_sizes(program: ExportedProgram, free: dict[tuple[int, int], Size]) -> Iterator[dict[Size, int]]:
-    shapes = shape_env(program)
     axes = {symbol: axis for (_, axis), size in reversed(free.items()) for symbol in size.free_symbols}
-    traced = {symbol: int(shapes.size_hint(symbol)) for symbol in axes}
+    traced = {symbol: int(traced_values(program)[symbol]) for symbol in axes}
 
     def each(resize: Callable[[int, int], int]) -> dict[Size, int]:
         """The first axes grow by one at most, since they mostly count samples."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import warnings
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -49,7 +50,8 @@ _WITH_WEIGHTS = ("conv", "linear", "norm", "prelu", "addmm", "matmul")
 
 @functools.cache
 def _infos():
-    with warnings.catch_warnings(action="ignore"):
+    # The import would forbid changing torch's settings for the rest of the run.
+    with warnings.catch_warnings(action="ignore"), mock.patch("torch.backends.disable_global_flags"):
         from torch.testing._internal.common_methods_invocations import op_db
     return {info.full_name: info for info in op_db}
 

@@ -9,7 +9,7 @@ from mnn_torch.checking.metrics import relative_error
 from mnn_torch.checking.signature import Flattened
 from mnn_torch.format import open_model, write
 from mnn_torch.saving.tracing.capture import capture
-from mnn_torch.saving.tracing.registry import SUBSTITUTES
+from mnn_torch.saving.tracing.imports import copyable
 from mnn_torch.saving.tracing.writing import write_net
 from tests.support import oracle
 
@@ -69,6 +69,6 @@ def write_unchecked(module, path, inputs, dynamic_shapes=None):
     """Save without the checks, which would start another MNN."""
     with torch.no_grad():
         flat = Flattened(module, inputs, dynamic_shapes)
-        net, _ = write_net(flat, capture(flat, SUBSTITUTES), flat.output_names())
+        net, _ = write_net(flat, capture(flat, copyable(module)), flat.output_names())
     path.write_bytes(write(net))
     return path

@@ -70,6 +70,7 @@ def test_image_process_is_small_and_within_a_level(options, tmp_path):
     (levels,) = in_mnn(tmp_path / "m.mnn", (frames[1],))
     assert (levels.float() - module(frames[1]).float()).abs().max() <= 1
     assert report.size < 50_000
+    assert mnn_torch.load(report.path).input_specs[0].layout == options.get("layout", "NHWC")
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,15 @@ def test_image_process_in_general(matrix, tmp_path):
     frames = [torch.randint(256, (1, *size, 3), dtype=torch.uint8) for size in ((20, 30), (33, 17))]
     path = write_unchecked(module, tmp_path / "m.mnn", (frames[0],), ({1: Dim.AUTO, 2: Dim.AUTO},))
     assert (in_mnn(path, (frames[1],))[0] - module(frames[1])).abs().max() <= 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dilated_convolution_needs_no_conditions(tmp_path):
+    split = ops.SpaceToBatchND([2, 2], [[2, 2], [2, 2]])
+    module = torch.nn.Sequential(
+        split, torch.nn.Conv2d(3, 6, 3), ops.BatchToSpaceND([2, 2]), ops.SpaceToDepth(2)
+    )
+    shapes = ({2: 4 * Dim("rows"), 3: 4 * Dim("columns")},)
+    report = mnn_torch.save(module, tmp_path / "m.mnn", (torch.rand(1, 3, 8, 12),), dynamic_shapes=shapes)
+    assert report.conditions == ()
+    assert_matches(module, report.path, (torch.rand(1, 3, 20, 16),))

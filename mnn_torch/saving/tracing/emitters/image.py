@@ -11,17 +11,24 @@ from ....ops.image.rounding import round_half_up
 from ....ops.image.settings import Settings
 from ....ops.image.transforms import FixedMatrix, is_separable
 from ....ops.layout import from_nchw, to_nchw
-from ....support.tracing import is_static
+from ....support.substitutes import substituting
+from ....support.tracing import exporting, is_static
+from ..builder import Builder
 from ..internals import untraced
+from ..opaque import whole
 from ..registry import substitutes
+from ..values import Value
 
 
 @substitutes(ops.image_process)
-def image_process(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor | None:
-    """For a matrix that only scales and shifts. A tie between two levels may go the other way."""
+def image_process(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: torch.dtype) -> Tensor:
+    """A short form if the matrix only scales and shifts. In that, a tie of two levels may go either way."""
+    if s.layout == "NHWC" and exporting() and (marked := whole(_picture, Tensor.clone, x)) is not None:
+        x = marked
     fixed = not isinstance(matrix, Tensor) and is_separable(matrix) and all(map(is_static, x.shape[1:]))
     if not fixed or s.smooth or s.source_format in colour.CAMERA_FORMATS:
-        return None
+        with substituting(None):
+            return ops.image_process(x, **s._asdict(), matrix=matrix, dtype=dtype)
     picks = colour.picks(s.source_format, s.dest_format)
     y = _sample(x, matrix, s, picks or list(range(colour.channels(s.source_format))))  # type: ignore[arg-type]
     if not picks:
@@ -29,6 +36,11 @@ def image_process(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: t
     if dtype != torch.uint8:
         y = (y - torch.tensor(s.mean).view(-1, 1, 1)) * torch.tensor(s.normal).view(-1, 1, 1)
     return from_nchw(y.to(dtype), s.output_layout).contiguous()
+
+
+def _picture(g: Builder, x: Value) -> Value:
+    g.declare_channels_last(x)
+    return x
 
 
 def _sample(x: Tensor, matrix: FixedMatrix, s: Settings, channels: list[int]) -> Tensor:
