@@ -1,22 +1,19 @@
 """Language models from MNN-LLM folders, as ``transformers`` models."""
 
-import importlib
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ..support.extras import require
 
-if TYPE_CHECKING:
-    from .loading import load as load
-    from .model import MNNForCausalLM as MNNForCausalLM
-    from .saving import save as save
+__all__ = ["MNNForCausalLM", "load", "save"]
 
-# Imported on first use, so that a folder can be inspected without transformers.
-_HOMES = {"MNNForCausalLM": ".model", "load": ".loading", "save": ".saving"}
-__all__ = [*_HOMES]
+if TYPE_CHECKING or find_spec("transformers"):  # Without it, a folder can still be inspected.
+    from .loading import load
+    from .model import MNNForCausalLM
+    from .saving import save
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require("llm", "transformers")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    if name in __all__:
+        require("llm", "transformers")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,12 +5,16 @@ mix tokens look at where one sequence ends and the next begins.
 """
 
 import copy
+import math
+import mmap
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
+
+from ..support.tracing import is_eager
 
 _SMALLEST_CAPACITY = 256
 
@@ -47,7 +51,7 @@ class Memory:
             return old
         capacity = max(_SMALLEST_CAPACITY, (start + len(key)) * 3 // 2)
         with torch.inference_mode(False):  # Or no later call outside that mode could write to them.
-            new = key.new_empty(capacity, *key.shape[1:]), value.new_empty(capacity, *value.shape[1:])
+            new = _room(key, capacity), _room(value, capacity)
         for target, source in zip(new, old or (), strict=False):
             target[:start] = source[:start].detach()
         self.buffers[layer] = new
@@ -56,6 +60,15 @@ class Memory:
     def copy(self) -> "Memory":
         buffers = {layer: (key.clone(), value.clone()) for layer, (key, value) in self.buffers.items()}
         return Memory(list(self.columns), buffers, dict(self.states))
+
+
+def _room(like: Tensor, capacity: int) -> Tensor:
+    """On the CPU, pages of its own: those not yet used cost nothing, and all go back to the system."""
+    shape = capacity, *like.shape[1:]
+    if not like.is_cpu or not is_eager(like):
+        return like.new_empty(shape)
+    pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
 def _is_writable(buffer: Tensor, like: Tensor) -> bool:

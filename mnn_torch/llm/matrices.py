@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..engines.native.code import calls
+from ..engines.native.kernels import packed
 from ..format import decode
 from ..format.errors import MNNError
 from ..format.schema import Convolution2D, ScaleStorageType
 from ..format.schema.record import UInt8Array
+from ..support.tracing import is_eager
 
 _CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**25
 """The most weights that are decoded at once."""
@@ -75,8 +78,16 @@ class PackedMatrix(nn.Module):
         """``x @ self().T``. Its gradient decodes the weights again, so autograd keeps none of them."""
         if x.requires_grad and torch.is_grad_enabled():
             return _Product.apply(x, self, False)
+        threads = torch.get_num_threads()
+        if runs_natively(x) and (planned := self.plan(x.contiguous(), None, threads)):
+            calls.run(calls.table_of(planned[:1]), threads)
+            return planned[1]
         parts = [F.linear(x, self(rows, x.dtype)) for rows in self.chunks()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def plan(self, x: Tensor, bias: Tensor | None, threads: int) -> tuple[calls.Call, Tensor] | None:
+        """The native call for a product and where it leaves that, if a kernel fits."""
+        return packed.product(self.encoding, self.codes, self.scales, bias, x, threads)
 
     def transposed_product(self, y: Tensor) -> Tensor:
         """``y @ self()``."""
@@ -89,6 +100,11 @@ class PackedMatrix(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.rows} x {self.encoding.columns}, {self.encoding}"
+
+
+def runs_natively(x: Tensor) -> bool:
+    plain = x.is_cpu and x.dtype == torch.float32 and is_eager(x) and not torch.is_autocast_enabled("cpu")
+    return plain and calls.is_available()
 
 
 class _Product(torch.autograd.Function):
@@ -107,7 +123,7 @@ def _numbers(codes: Tensor, bits: int) -> Tensor:
     """The numbers in rows of bytes, most significant bit first."""
     if bits == 8:
         return codes
-    mask = (1 << bits) - 1
+    mask = codes.new_full((), (1 << bits) - 1)
     if 8 % bits == 0:
         return torch.stack([(codes >> shift) & mask for shift in range(8 - bits, -1, -bits)], -1).flatten(1)
     start = torch.arange(0, codes.shape[1] * 8, bits, device=codes.device)

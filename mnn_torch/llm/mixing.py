@@ -79,8 +79,10 @@ class CachedMixer(nn.Module):
         pieces = [gate.reshape(x.shape[2], -1).split(step.lengths) for gate in gates]
         mixer = copy.copy(self.mixer)  # Other threads may be running the model too.
         mixer.carrying, parts = True, []
-        for states, *inputs in zip(step.states, x.split(step.lengths, 2), *pieces, strict=True):
-            mixer.state = states.get(self.slot)
+        for memory, states, *inputs in zip(
+            step.memories, step.states, x.split(step.lengths, 2), *pieces, strict=True
+        ):
+            mixer.state = memory.states.get(self.slot)
             parts.append(mixer.forward(*inputs, weight))
             states[self.slot] = mixer.state
         return torch.cat(parts, 1)

@@ -22,12 +22,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..format.errors import MNNError
 from ..graph.program import Program
+from . import native
 from .batches import Layout, lay_out
 from .cache import History, Memory, Step
 from .folder import Folder
 from .importing import Interface
 from .layers import Packed, PackedEmbedding
 from .mixing import kept_tokens, visible
+from .walking import checkpointed
 
 _PAST = -1
 """The slot of a graph that keeps its own cache."""
@@ -62,6 +64,8 @@ class MNNForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = MNNConfig
     base_model_prefix = "model"
     accepts_loss_kwargs = True
+    supports_gradient_checkpointing = True
+    gradient_checkpointing = False
     _supports_sdpa = True
 
     def __init__(
@@ -200,10 +204,16 @@ class MNNForCausalLM(PreTrainedModel, GenerationMixin):
             inputs["attention_mask"] = _mask(interface, x, len(memories[0].columns) + len(x))
         if "past_key_values" in interface.inputs:
             inputs["past_key_values"] = step.states[0].get(_PAST, x.new_zeros(interface.empty_past))
-        logits, *past = self.model(step, *(inputs[key] for key in interface.inputs))
+        given = [inputs[key] for key in interface.inputs]
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled() and not caching:
+            logits, *past = checkpointed(self.model, [step, *given])
+        elif interface.one_at_a_time:
+            logits, *past = self.model(step, *given)
+        else:
+            logits, *past = native.run(self.model, step, given, x)
         if past:
             step.states[0][_PAST] = past[0]
-        for memory, states in zip(memories, step.states, strict=True):
+        for memory, states in zip(memories, step.states, strict=True) if caching else ():
             memory.states = states
         logits = logits.reshape(-1, interface.vocabulary)
         return logits if interface.chooses_tokens else kept_tokens(step, logits)

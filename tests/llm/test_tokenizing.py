@@ -4,6 +4,7 @@ import json
 
 import pytest
 from jinja2.exceptions import SecurityError
+from transformers import AutoTokenizer
 
 from mnn_torch import MNNError, llm
 from tests.llm import engine, folders
@@ -41,6 +42,13 @@ def test_follows_the_source(source, kind, folder):
         ids = source.encode(text).ids
         assert tokenizer.encode(text) == [1, *ids]
         assert tokenizer.decode(ids) == source.decode(ids, skip_special_tokens=False)
+
+
+def test_it_can_be_saved_and_extended(folder, tmp_path):
+    tokenizer = llm.load(folder)[1]
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved")(TEXTS) == tokenizer(TEXTS)
+    assert (len(tokenizer), tokenizer.add_tokens("<new>"), tokenizer.encode("<new>")) == (320, 1, [320])
 
 
 @pytest.mark.parametrize("kind", [1, 3])

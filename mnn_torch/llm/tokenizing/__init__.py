@@ -1,9 +1,6 @@
 """A folder's tokenizer file as a ``transformers`` tokenizer."""
 
-import json
 import struct
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
@@ -38,24 +35,21 @@ def load_tokenizer(folder: Folder, rows: int) -> tuple[PreTrainedTokenizerFast, 
         )
         start = "".join(vocabulary.tokens[i] for i in prefix)
         template = chat_template(folder, vocabulary.template, start)
-        with (
-            tempfile.TemporaryDirectory() as scratch
-        ):  # A tokenizer that is given as an object is built twice.
-            path = Path(scratch, "tokenizer.json")
-            path.write_text(json.dumps(vocabulary.description(prefix)), "ascii")
-            try:
-                tokenizer = PreTrainedTokenizerFast(
-                    tokenizer_file=str(path),
-                    bos_token=bos,
-                    eos_token=eos,
-                    pad_token=_padding(vocabulary, eos),
-                    chat_template=template,
-                    padding_side="left",
-                    clean_up_tokenization_spaces=vocabulary.tidy_spaces,
-                    model_input_names=["input_ids", "attention_mask"],
-                )
-            except Exception as error:  # The tokenizers library raises no narrower type.
-                raise MNNError(f"not a valid tokenizer: {printable(str(error), 300)}") from error
+        pad = _padding(vocabulary, eos)
+        try:
+            tokenizer = PreTrainedTokenizerFast(
+                tokenizer_object=vocabulary.outline(prefix, {bos, eos, pad}),
+                bos_token=bos,
+                eos_token=eos,
+                pad_token=pad,
+                chat_template=template,
+                padding_side="left",
+                clean_up_tokenization_spaces=vocabulary.tidy_spaces,
+                model_input_names=["input_ids", "attention_mask"],
+            )
+            tokenizer.backend_tokenizer.model = vocabulary.whole_model()
+        except Exception as error:  # The tokenizers library raises no narrower type.
+            raise MNNError(f"not a valid tokenizer: {printable(str(error), 300)}") from error
     return tokenizer, stops
 
 

@@ -96,7 +96,7 @@ def _byte_pairs(lines: list[bytes], specials: set[int], model_type: str) -> Voca
     # An added token may be made of spaces.
     tokens = {i: line.decode() for i, line in enumerate(lines[1 : 1 + token_count])}
     rows = _rows(lines, 1 + token_count, merge_count)
-    merges = [row.decode().split(" ") for row in rows if row and not row.startswith(b"#version")]
+    merges = [tuple(row.decode().split(" ")) for row in rows if row and not row.startswith(b"#version")]
     return Vocabulary(
         tokens,
         {"type": "BPE", "merges": merges},

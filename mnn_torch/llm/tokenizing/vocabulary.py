@@ -1,7 +1,10 @@
 """What every kind of tokenizer file comes down to: the parts of a ``tokenizer.json``."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
+
+from tokenizers import Tokenizer, models
 
 Part = dict[str, Any]
 
@@ -51,14 +54,15 @@ class Vocabulary:
     eos: str = ""
     tidy_spaces: bool = False
 
-    def description(self, prefix: list[int]) -> Part:
-        """The contents of a ``tokenizer.json`` whose encodings start with ``prefix``."""
+    def outline(self, prefix: list[int], named: set[str | None]) -> Tokenizer:
+        """The tokenizer, whose encodings start with ``prefix``, with only its added and ``named`` tokens.
+
+        ``transformers`` copies a tokenizer through JSON. The whole vocabulary would make that the largest
+        part of a load, in time and in memory, so :meth:`whole_model` goes in afterwards.
+        """
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         added = [flags | own | {"id": i, "content": self.tokens[i]} for i, own in sorted(self.added.items())]
-        # An added token keeps its id only if the model has it too.
-        ids = {token: i for i, token in reversed(self.tokens.items())} | {
-            x["content"]: x["id"] for x in added
-        }
+        ids = {token: i for i, token in self.tokens.items() if token in named} | self._added_ids()
         start = [{"SpecialToken": {"id": "prefix", "type_id": 0}}]
         first, second = ([{"Sequence": {"id": name, "type_id": 0}}] for name in "AB")
         tokens = {"id": "prefix", "ids": prefix, "tokens": [self.tokens[i] for i in prefix]}
@@ -67,11 +71,22 @@ class Vocabulary:
             "pair": start + first + second,
             "special_tokens": {"prefix": tokens},
         }
-        return {
+        description = {
             "added_tokens": added,
             "normalizer": self.normalizer,
             "pre_tokenizer": self.pre_tokenizer,
             "post_processor": {"type": "TemplateProcessing", **template},
             "decoder": self.decoder,
-            "model": self.model | {"vocab": self.model.get("vocab", ids)},
+            "model": {"type": "WordLevel", "vocab": ids, "unk_token": ""},
         }
+        return Tokenizer.from_str(json.dumps(description))
+
+    def whole_model(self) -> models.Model:
+        settings = {key: value for key, value in self.model.items() if value is not None}
+        if "vocab" not in settings:
+            # An added token keeps its id in a saved tokenizer only if the model has it too.
+            settings["vocab"] = {token: i for i, token in reversed(self.tokens.items())} | self._added_ids()
+        return getattr(models, settings.pop("type"))(**settings)
+
+    def _added_ids(self) -> dict[str, int]:
+        return {self.tokens[i]: i for i in self.added}
