@@ -62,7 +62,11 @@ class Folder:
         value, kind = self.raw(key), type(default)
         if value is None:
             return default
-        if type(value) is not kind and (kind, type(value)) != (float, int):
+        if kind in (int, float) and type(value) in (int, float):
+            fits = abs(value) < 2**63 and (kind is float or value == int(value))
+        else:
+            fits = type(value) is kind
+        if not fits:
             raise self.bad_setting(key, f"must be {_KINDS.get(kind, 'a list')}, got {printable(repr(value))}")
         return kind(value)  # type: ignore[call-arg]
 
@@ -150,6 +154,7 @@ class Folder:
         for name in filter(None, map(relative_name, (*named, *_DEFAULT_NAMES.values(), *found))):
             for candidate in (name, f"{name}.weight"):
                 with suppress(MNNError):
+                    self._confine(candidate)  # Or a link would carry a private file into the copy.
                     self.data(candidate)
 
     def _read(self, name: str) -> UInt8Array:
@@ -165,14 +170,13 @@ class Folder:
             raise MNNError(f"cannot be read: {error.strerror}") from None
 
     def _locate(self, name: str) -> Path:
-        """A file under one of MNN's own names is the user's to link anywhere. Others are not trusted.
+        """A file under one of MNN's own names is the user's to link anywhere."""
+        usual = name in (self.config_name, "tokenizer.mtok", *_DEFAULT_NAMES.values())
+        return self.path / name if usual else self._confine(name)
 
-        They may lead only to where the configuration's link leads, as in a Hugging Face cache.
-        """
-        path = self.path / name
-        if name in (self.config_name, "tokenizer.mtok", *_DEFAULT_NAMES.values()):
-            return path
-        target = Path(os.path.realpath(path))
+    def _confine(self, name: str) -> Path:
+        """A link may leave the folder only for where the configuration's leads, as in a Hugging Face cache."""
+        target = Path(os.path.realpath(self.path / name))
         if target.is_relative_to(os.path.realpath(self.path)):
             return target
         if target.parent == Path(os.path.realpath(self.path / self.config_name)).parent:

@@ -88,6 +88,14 @@ class MNNForCausalLM(PreTrainedModel, GenerationMixin):
     def get_output_embeddings(self) -> nn.Module | None:
         return getattr(self.model, "lm_head", None)
 
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Refuse to grow. A table that is larger than the tokenizer, as many are, stays as it is."""
+        if new_num_tokens is not None and new_num_tokens > self.config.vocab_size:
+            raise ValueError(
+                f"the graph has {self.config.vocab_size} tokens, and cannot take {new_num_tokens}"
+            )
+        return self.embed_tokens
+
     def unpack(self) -> Self:
         """Decode every packed weight into a trainable parameter. Tied embeddings stay tied."""
         tokens, head = self.embed_tokens, self.get_output_embeddings()

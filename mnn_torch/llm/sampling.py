@@ -9,6 +9,7 @@ from .folder import Folder
 T = TypeVar("T")
 
 _MIXED = ["topK", "tfs", "typical", "topP", "min_p", "temperature"]
+_KNOWN = {"greedy", "minp", "penalty", "temperature", "tfs", "topk", "topp", "typical"}
 
 
 def generation_config(folder: Folder, stops: list[int], **token_ids: int | None) -> GenerationConfig:
@@ -20,6 +21,9 @@ def generation_config(folder: Folder, stops: list[int], **token_ids: int | None)
     if kind == "penalty":
         steps.append(folder.get("penalty_sampler", "greedy"))
     named = {str(step).replace("_", "").lower() for step in steps}
+    if not named <= _KNOWN:
+        key = "mixed_samplers" if kind == "mixed" else "sampler_type"
+        raise folder.bad_setting(key, f"names a sampler that is not one of {', '.join(sorted(_KNOWN))}")
     options: dict[str, Any] = {"max_new_tokens": max(folder.get("max_new_tokens", 512), 0) or None}
     if "penalty" in named and (penalty := setting("repetition_penalty", "penalty", 1.0)) > 1:
         options["repetition_penalty"] = penalty

@@ -88,15 +88,19 @@ class Graph(NetBuilder):
         ys = self.add_many(OpType.FusedLinear, p, *stream if folds else [x], count=count, name=name, **C4)
         return (ys[:-1], ys[-1]) if folds else (ys, stream[0])
 
-    def attention(self, stream, number, angles, mask):
+    def attention(self, stream, number, angles, mask, unusual):
+        """If ``unusual``, the first layer has sinks and the second shares its cache."""
         block = f"/layers.{number}/self_attn"
         widths = {"q_proj": HEADS * SIZE, "k_proj": KEY_HEADS * SIZE, "v_proj": KEY_HEADS * SIZE}
         (q, k, v), x = self.project(stream, f"/blocks.{number}/input_layernorm", block, widths)
         norms = [self.gains(SIZE) if number else None for _ in "qk"]
         rope = s.RoPEParam(SIZE // (1 + number), HEADS, KEY_HEADS, SIZE, *norms)
         q, k = self.add_many(OpType.RoPE, rope, q, k, *angles(rope.rope_cut_head_dim), count=2)
-        p = s.AttentionParam(layer_index=number, output_c4=True)
-        y = self.add(OpType.Attention, p, q, k, v, mask, name=f"{block}/FusedAttention")
+        p = s.AttentionParam(
+            layer_index=number, output_c4=True, kv_shared_layer_index=number - 1 if unusual else -1
+        )
+        sinks = [self.const(self.floats(HEADS))] if unusual and not number else []
+        y = self.add(OpType.Attention, p, q, k, v, mask, *sinks, name=f"{block}/FusedAttention")
         return [x, self.linear(y, f"{block}/o_proj", HEADS * SIZE, WIDTH)]
 
     def delta_rule(self, stream, number):
@@ -124,7 +128,7 @@ class Graph(NetBuilder):
             y = self.binary(Binary.MUL, y, self.unary(Unary.SILU, z))
         return [x, self.linear(y, f"{block}/out_proj", HEADS * SIZE, WIDTH)]
 
-    def model(self, window, recurrent):
+    def model(self, window, recurrent, unusual):
         x = self.input("input_ids", [1, 1, WIDTH])
         mask = self.input("attention_mask", [2, 1, -1, -1, 3] if window else [1, 1, -1, -1])
         positions, index = (
@@ -152,7 +156,7 @@ class Graph(NetBuilder):
             if recurrent and not number:
                 stream = self.delta_rule(stream, number)
             else:
-                stream = self.attention(stream, number, angles, own)
+                stream = self.attention(stream, number, angles, own, unusual)
             norm, block = f"/blocks.{number}/post_attention_layernorm", f"/layers.{number}/mlp"
             (y,), x = self.project(stream, norm, block, {"gate_proj": 96, "up_proj": 96}, gated=True)
             stream = [x, self.linear(y, f"{block}/down_proj", 96, WIDTH)]
@@ -173,12 +177,21 @@ class Graph(NetBuilder):
 
 
 def build(
-    folder, *, bits=4, symmetric=False, tied=True, window=False, recurrent=False, fused=False, **settings
+    folder,
+    *,
+    bits=4,
+    symmetric=False,
+    tied=True,
+    window=False,
+    recurrent=False,
+    fused=False,
+    unusual=False,
+    **settings,
 ):
     """Write a folder and return its path. ``settings`` go into ``llm_config.json``."""
     folder.mkdir(parents=True, exist_ok=True)
     graph = Graph(bits, symmetric, fused)
-    (folder / "llm.mnn").write_bytes(write(graph.model(window, recurrent)))
+    (folder / "llm.mnn").write_bytes(write(graph.model(window, recurrent, unusual)))
     (folder / "llm.mnn.weight").write_bytes(b"".join(graph.parts))
     (folder / "tokenizer.mtok").write_bytes(tokenizer_files.binary(tokenizer_files.byte_pairs(), stops=[2]))
     description = {"model_type": "llama", "hidden_size": WIDTH, "layer_nums": 2, "attention_mask": "float"}

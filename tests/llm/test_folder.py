@@ -49,6 +49,8 @@ def test_another_models_file_is_named(name, other, folder, tmp_path):
     [
         {"hidden_size": 32},
         {"hidden_size": "64"},
+        {"attn_scale": float("nan")},
+        {"sampler_type": "gredy"},
         {"attention_type": "mix", "sliding_window": 2},
         {"tie_embeddings": 3},
     ],
@@ -86,6 +88,14 @@ def test_a_hugging_face_snapshot(folder, tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in blobs.iterdir()} == stored
     assert "base_dir" not in json.loads((snapshot / "config.json").read_text())
     assert torch.equal(greedy(llm.load(snapshot)[0]), expected)
+
+
+def test_a_link_that_the_model_does_not_need_is_not_copied(folder, tmp_path):
+    (tmp_path / "private").write_text("secret")
+    for name in "embeddings_bf16.bin", "visual.mnn", "LICENSE":
+        (folder / name).symlink_to(tmp_path / "private")
+    llm.save(llm.load(folders.configure(folder, top_k=3.0))[0], tmp_path / "out")
+    assert all(path.read_bytes() != b"secret" for path in (tmp_path / "out").iterdir())
 
 
 def test_the_older_list_of_offsets(folder):

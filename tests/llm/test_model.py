@@ -26,6 +26,7 @@ KINDS = {
     "int8": {"bits": 8, "symmetric": True},
     "fp16": {"bits": "fp16"},
     "window": {"window": True, "attn_scale": 0.6},
+    "sinks and shared keys": {"window": True, "unusual": True},
     "recurrent": {"recurrent": True},
 }
 
@@ -92,6 +93,22 @@ def test_packed_layers_have_the_values_and_gradients_of_the_plain_import(bits, t
     assert_near(found, expected, 1e-5)
     assert_near(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (found, expected)), 1e-4)
     assert all(layer.matrix is not None for layer in model.modules() if isinstance(layer, Packed))
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "sinks and shared keys"])
+def test_checkpointing_keeps_less_and_gives_the_same_gradients(kind, tmp_path):
+    model, runs = llm.load(folders.build(tmp_path, **KINDS[kind]))[0].train(), []
+    for _ in range(2):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, kept=kept: kept.append(x.numel()) or x, lambda x: x
+        ):
+            loss = model(IDS, labels=IDS).loss
+        gradients = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+        runs.append((sum(kept), torch.cat([x.flatten() for x in gradients])))
+        model.activation_checkpointing_enable()
+    assert runs[1][0] < runs[0][0] / 2
+    assert_near(runs[1][1], runs[0][1], 1e-6)
 
 
 def test_unpacking_gives_tied_trainable_weights(folder):

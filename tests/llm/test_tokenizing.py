@@ -63,7 +63,7 @@ def test_follows_the_engine(kind, folder):
 def test_a_file_saved_on_windows_gives_the_same_ids(kind, folder):
     data = files.text(files.byte_pairs(), kind)
     expected = load_with(folder, data)(TEXTS)
-    assert load_with(folder, b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"))(TEXTS) == expected
+    assert load_with(folder, b"\xef\xbb\xbf" + data.replace(b"\n", b" \r\n"))(TEXTS) == expected
 
 
 @pytest.mark.parametrize("kind", [0, 1, 2, 3, 4])

@@ -92,9 +92,8 @@ def _word_piece(lines: list[bytes], specials: set[int], model_type: str) -> Voca
 
 def _byte_pairs(lines: list[bytes], specials: set[int], model_type: str) -> Vocabulary:
     token_count, merge_count = map(int, lines[0].split())
-    _rows(lines, 1, token_count)
-    # An added token may be made of spaces.
-    tokens = {i: line.decode() for i, line in enumerate(lines[1 : 1 + token_count])}
+    # Only an added token can hold a space.
+    tokens = {i: (row or lines[1 + i]).decode() for i, row in enumerate(_rows(lines, 1, token_count))}
     rows = _rows(lines, 1 + token_count, merge_count)
     merges = [tuple(row.decode().split(" ")) for row in rows if row and not row.startswith(b"#version")]
     return Vocabulary(

@@ -53,8 +53,9 @@ wait:
   %ready = icmp sge i64 %seen, %all
   br i1 %ready, label %call, label %spin
 spin:
+  PAUSE
   %again = add i64 %spins, 1
-  %patient = icmp slt i64 %again, 20000
+  %patient = icmp slt i64 %again, 2000
   br i1 %patient, label %wait, label %rest
 rest:
   YIELD
@@ -195,8 +196,12 @@ def _compiled(emit: Callable[..., None], settings: tuple[Hashable, ...], target:
 def _runner() -> Any:
     shared = has_openmp()
     worker = _WORKER.replace("YIELD", "call i32 @sched_yield()" if shared else "")
+    if host().triple.startswith("x86"):  # A sibling hyperthread gets the core meanwhile.
+        worker = "declare void @llvm.x86.sse2.pause()" + worker.replace(
+            "PAUSE", "call void @llvm.x86.sse2.pause()"
+        )
     with _COMPILING:
-        _KEPT.append(code := Compiled([worker, _TOGETHER if shared else _ALONE], host()))
+        _KEPT.append(code := Compiled([worker.replace("PAUSE", ""), _TOGETHER if shared else _ALONE], host()))
     return code.function("run", 2)
 
 
