@@ -175,7 +175,7 @@ class Folder:
         return self.path / name if usual else self._confine(name)
 
     def _confine(self, name: str) -> Path:
-        """A link may leave the folder only for where the configuration's leads, as in a Hugging Face cache."""
+        """A link may leave the folder only for where the configuration's does, as in a hub's cache."""
         target = Path(os.path.realpath(self.path / name))
         if target.is_relative_to(os.path.realpath(self.path)):
             return target

@@ -103,7 +103,7 @@ def _half(x: Vector) -> Vector:
 
 
 def _field(e: Encoding, words: Vector, field: int) -> tuple[Vector, float]:
-    """A field of each word as a float, and what that must be multiplied by: a mask costs less than a shift."""
+    """A field of each word as a float, and what to multiply that by: masking in place saves a shift."""
     shift, mask = field * e.bits, (1 << e.bits) - 1
     if e.bits == 16:
         return _half((words >> shift).to(torch.int16)), 1.0
@@ -120,7 +120,7 @@ def _scales(k: Routine, e: Encoding, scales: Buffer, row: Index, block: Integer,
 
 
 def _runs(k: Routine, count: int, size: int) -> Iterator[tuple[Index, int]]:
-    """The body of a loop over runs of ``size`` items, then again for the rest: the run's number and length."""
+    """A loop over runs of ``size`` items, then once more for the rest: each run's number and length."""
     if count >= size:
         with k.loop(count // size) as run:
             yield run, size
