@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..engines.native.code import calls
 from ..engines.native.kernels import packed
+from ..engines.native.runner import usable_threads
 from ..format import decode
 from ..format.errors import MNNError
 from ..format.schema import Convolution2D, ScaleStorageType
@@ -78,7 +79,7 @@ class PackedMatrix(nn.Module):
         """``x @ self().T``. Its gradient decodes the weights again, so autograd keeps none of them."""
         if x.requires_grad and torch.is_grad_enabled():
             return _Product.apply(x, self, False)
-        threads = torch.get_num_threads()
+        threads = usable_threads()
         if runs_natively(x) and (planned := self.plan(x.contiguous(), None, threads)):
             calls.run(calls.table_of(planned[:1]), threads)
             return planned[1]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from ..engines.native.code import calls
+from ..engines.native.runner import usable_threads
 from ..graph.program import Program
 from .cache import Step
 from .matrices import runs_natively
@@ -55,7 +56,7 @@ class _Engine:
             )
 
     def run(self, step: Step, inputs: Sequence[Tensor]) -> Any:
-        threads = torch.get_num_threads()
+        threads = usable_threads()
         repeats = step.caching and step.keep is None and max(step.lengths) == 1
         if not repeats or len(step.lengths) > _MOST_RECORDED or not self.lock.acquire(blocking=False):
             return self._walk(step, inputs, threads, None)

@@ -68,7 +68,8 @@ def _attention(layer: CachedAttention, threads: int, step: Step, *inputs: Any) -
     for memory, q, k, v, y in zip(step.memories, *pieces, strict=True):
         past = len(memory.columns)
         if step.caching:
-            made.append(decoder.append(*memory.reserve(layer.slot, k, v), past, k, v))
-            k, v = memory.buffers[layer.slot]
+            keys, values = memory.reserve(layer.slot, k, v)
+            made.append(decoder.append(keys, values, past, k, v))
+            k, v = keys, values
         made.append(decoder.attend(k, v, past, q, y, layer.window, scale))
     return *made, out

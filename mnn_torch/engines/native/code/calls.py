@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import teams
 from .compiler import Compiled, has_openmp
 from .indices import Index, Symbol
 from .memory import Buffer, Kernel
@@ -29,11 +30,11 @@ _ANY_SIZE = 2**100
 _COMPILING = threading.Lock()
 _KEPT: list[Compiled] = []
 _WORKER = f"""
-define void @work(ptr %job, i64 %thread, i64 %threads) {{
-  %table = load ptr, ptr %job
-  %count.at = getelementptr i64, ptr %job, i64 1
+define internal void @run.work(ptr %frame, i64 %thread, i64 %threads) nounwind {{
+  %table.at = getelementptr i64, ptr %frame, i64 {teams.ADDRESSES}
+  %count.at = getelementptr i64, ptr %table.at, i64 1
+  %table = load ptr, ptr %table.at
   %count = load i64, ptr %count.at
-  %arrived = getelementptr i64, ptr %job, i64 16
   br label %call
 call:
   %done = phi i64 [0, %0], [%next, %wait]
@@ -42,53 +43,13 @@ call:
   call void %kernel(i64 %thread, i64 %threads, ptr %row)
   %next = add i64 %done, 1
   %more = icmp slt i64 %next, %count
-  br i1 %more, label %arrive, label %end
-arrive:
-  %all = mul i64 %next, %threads
-  %before = atomicrmw add ptr %arrived, i64 1 acq_rel
-  br label %wait
+  br i1 %more, label %wait, label %end
 wait:
-  %spins = phi i64 [0, %arrive], [%again, %spin], [0, %rest]
-  %seen = load atomic i64, ptr %arrived acquire, align 8
-  %ready = icmp sge i64 %seen, %all
-  br i1 %ready, label %call, label %spin
-spin:
-  PAUSE
-  %again = add i64 %spins, 1
-  %patient = icmp slt i64 %again, 2000
-  br i1 %patient, label %wait, label %rest
-rest:
-  YIELD
-  br label %wait
+  BARRIER
+  br label %call
 end:
   ret void
-}}
-"""
-_ALONE = """
-define i32 @run(ptr %job, i64 %threads) {
-  call void @work(ptr %job, i64 0, i64 1)
-  ret i32 0
-}
-"""
-_TOGETHER = """
-declare void @GOMP_parallel(ptr, ptr, i32, i32)
-declare i32 @omp_get_thread_num()
-declare i32 @omp_get_num_threads()
-declare i32 @sched_yield()
-define void @member(ptr %job) {
-  %thread = call i32 @omp_get_thread_num()
-  %threads = call i32 @omp_get_num_threads()
-  %thread.wide = zext i32 %thread to i64
-  %threads.wide = zext i32 %threads to i64
-  call void @work(ptr %job, i64 %thread.wide, i64 %threads.wide)
-  ret void
-}
-define i32 @run(ptr %job, i64 %threads) {
-  %threads.narrow = trunc i64 %threads to i32
-  call void @GOMP_parallel(ptr @member, ptr %job, i32 %threads.narrow, i32 0)
-  ret i32 0
-}
-"""
+}}"""
 
 
 class Routine(Kernel):
@@ -178,7 +139,7 @@ def is_available() -> bool:
     return target.triple.startswith(("aarch64", "arm64"))
 
 
-def kernel(emit: Callable[..., None], *settings: Hashable) -> int:
+def kernel(emit: Callable[..., None], *settings: Any) -> int:
     """The address of what ``emit(routine, *settings)`` writes."""
     return _compiled(emit, settings, host())
 
@@ -194,15 +155,12 @@ def _compiled(emit: Callable[..., None], settings: tuple[Hashable, ...], target:
 
 @functools.cache
 def _runner() -> Any:
-    shared = has_openmp()
-    worker = _WORKER.replace("YIELD", "call i32 @sched_yield()" if shared else "")
-    if host().triple.startswith("x86"):  # A sibling hyperthread gets the core meanwhile.
-        worker = "declare void @llvm.x86.sse2.pause()" + worker.replace(
-            "PAUSE", "call void @llvm.x86.sse2.pause()"
-        )
+    team = has_openmp()
+    worker = _WORKER.replace("BARRIER", "call void @barrier(ptr %frame, i64 %threads)" * team)
     with _COMPILING:
-        _KEPT.append(code := Compiled([worker.replace("PAUSE", ""), _TOGETHER if shared else _ALONE], host()))
-    return code.function("run", 2)
+        code = Compiled([teams.barrier(host()) * team, worker, teams.entry("run", 2, team)], host())
+    _KEPT.append(code)
+    return code.function("run", 3)
 
 
 def empty(*shape: int) -> Tensor:
@@ -224,4 +182,4 @@ def table_of(calls: Sequence[Call]) -> np.ndarray:
 def run(table: np.ndarray, threads: int) -> None:
     """Make the calls in order, each on all threads, in one parallel region."""
     if len(table):
-        _runner()((ctypes.c_int64 * 32)(table.ctypes.data, len(table)), threads)
+        _runner()(threads, table.ctypes.data, len(table))

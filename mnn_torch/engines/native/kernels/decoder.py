@@ -161,8 +161,9 @@ def attend(
     """Causal attention of (tokens, heads, size), whose own keys follow ``past`` others."""
     tokens, heads, size = query.shape
     assert keys.shape == values.shape and past + tokens <= len(keys) and out.numel() == query.numel()
-    arguments = [keys, values, past, query, out, tokens, min(window or LARGEST_COUNT, LARGEST_COUNT), scale]
-    return Call(kernel(_attend, heads, keys.shape[1], size), arguments)
+    window = min(window or LARGEST_COUNT, LARGEST_COUNT)
+    address = kernel(_attend, heads, keys.shape[1], size)
+    return Call(address, [keys, values, past, query, out, tokens, window, scale])
 
 
 def _attend(k: Routine, heads: int, key_heads: int, size: int) -> None:
