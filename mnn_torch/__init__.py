@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .model import migrations
 
 if TYPE_CHECKING:
+    from . import llm as llm
     from . import ops as ops
     from .comparing import compare as compare
     from .editing.heads import replace_head as replace_head
@@ -45,8 +46,8 @@ migrations.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module(".ops", __name__)
+    if name in ("llm", "ops"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name], __name__), name)

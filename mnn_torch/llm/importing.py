@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import fx
 
 from ..format.errors import MNNError, printable
 from ..format.graphs import all_ops, label
@@ -25,6 +23,7 @@ from . import lowerings, records
 from .folder import Folder
 from .matrices import PackedMatrix, layer_matrix
 from .naming import nest_layers
+from .passes import keep_angles_exact, merge_reshapes
 
 _PROBE_TOKENS, _PROBE_PAST = 3, 2
 
@@ -82,7 +81,7 @@ def import_graph(folder: Folder, name: str) -> tuple[Program, Interface, PackedM
         results = Walk(b, net.oplists, net.tensor_name, values).run(wanted)
         if results[0].meta.numel() != _PROBE_TOKENS * interface.vocabulary:
             raise MNNError(f"{_PROBE_TOKENS} tokens give logits of {list(results[0].meta.shape)}")
-        parts = b.finish(tuple(results), *PASSES, _merge_reshapes)
+        parts = b.finish(tuple(results), *PASSES, merge_reshapes, keep_angles_exact)
     program = Program(parts.graph, parts.attributes, parts.origins)
     nest_layers(program, net)
     return program, interface, matrices[id(head)]
@@ -188,9 +187,3 @@ def _with_lowerings(
 
     subgraphs = [replace(graph, nodes=[swap(op, False) for op in graph.nodes]) for graph in net.subgraphs]
     return replace(net, oplists=[swap(op, True) for op in net.oplists], subgraphs=subgraphs)
-
-
-def _merge_reshapes(graph: fx.Graph, attributes: dict[str, Any]) -> None:
-    for node in graph.find_nodes(op="call_function", target=torch.reshape):
-        if (source := node.all_input_nodes[0]).target is torch.reshape:
-            node.update_arg(0, source.args[0])

@@ -144,6 +144,14 @@ def test_copies_and_other_types(folder):
         assert_near(model(IDS).logits[0, -1].float(), expected[0], 0.1)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_types_keep_late_positions_exact(dtype, folder):
+    positions = torch.arange(70001, 70012)[None]
+    expected = llm.load(folder)[0](IDS, position_ids=positions).logits
+    found = llm.load(folder)[0].to(dtype)(IDS, position_ids=positions).logits
+    assert_near(found.float(), expected, 10 * torch.finfo(dtype).eps)
+
+
 def test_pipeline_and_streamer(folder, capsys):
     model, tokenizer = llm.load(folder)
     chat = [{"role": "user", "content": "Hello"}]
