@@ -10,7 +10,6 @@ from torch import nn
 import mnn_torch
 from mnn_torch import ops
 from mnn_torch.checking.precision import full_precision
-from mnn_torch.editing.source import to_source
 from tests.support.checks import assert_matches
 
 from .models import classifier, classifier_file, images
@@ -39,7 +38,8 @@ def test_save_of_preprocessing_and_an_imported_model(device, tmp_path):
 
 def test_source_is_the_cpus_and_runs_on_the_device(device, tmp_path):
     ours, theirs = (
-        to_source(classifier(place), tmp_path / name) for place, name in ((device, "device"), ("cpu", "cpu"))
+        mnn_torch.to_source(classifier(place), tmp_path / name)
+        for place, name in ((device, "device"), ("cpu", "cpu"))
     )
     assert ours.read_text() == theirs.read_text()
     net = runpy.run_path(str(ours))["Net"]()

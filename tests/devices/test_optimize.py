@@ -5,21 +5,14 @@ import torch
 from torch import nn
 
 import mnn_torch
-from mnn_torch import optimizing
 from mnn_torch.checking.precision import full_precision
 from mnn_torch.engines import cuda_graphs
 from mnn_torch.format.schema import OpType
 from tests.cases import each_case
 from tests.support.checks import assert_matches
 
-from .backends import BACKENDS
+from .backends import BACKENDS, REAL
 from .models import classifier, images
-
-
-@pytest.fixture
-def cuda(cuda, monkeypatch):
-    monkeypatch.setitem(optimizing.ENGINES, cuda.type, optimizing.ENGINES["cuda"])
-    return cuda
 
 
 @torch.no_grad()
@@ -50,6 +43,7 @@ def test_what_waits_for_the_device_runs_eagerly(case, cuda, exact):
     assert_matches(fast(*inputs), model(*inputs), 1e-6)
 
 
+@pytest.mark.skipif(bool(REAL), reason="it could leave a real device unusable for the other tests")
 def test_a_capture_that_breaks_halfway_is_reported(cuda):
     def reads_back_late(x):
         return [x * x.sum().item() if torch.cuda.is_current_stream_capturing() else x + 1]

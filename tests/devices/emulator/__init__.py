@@ -8,6 +8,7 @@ import contextlib
 import pytest
 import torch
 
+from mnn_torch.optimizing.engines import ENGINES
 from mnn_torch.support import devices
 
 from . import autocast, graphs, kernels, rules
@@ -21,6 +22,8 @@ def playing(backend):
         patch.setattr(kernels, "rules", rules.RULES[backend])
         patch.setattr(autocast, "backend", backend)
         patch.setattr(devices, "backend", lambda x: backend if x.device == DEVICE else x.device.type)
-        for name, stand_in in graphs.STAND_INS.items() if backend == "cuda" else ():
-            patch.setattr(torch.cuda, name, stand_in)
+        if backend == "cuda":
+            patch.setitem(ENGINES, DEVICE.type, ENGINES["cuda"])
+            for name, stand_in in graphs.STAND_INS.items():
+                patch.setattr(torch.cuda, name, stand_in)
         yield DEVICE
