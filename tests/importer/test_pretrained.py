@@ -1,6 +1,7 @@
-"""Well-known pretrained models against MNN. Set MNN_TORCH_PRETRAINED=1 to run: it downloads about 700 MB."""
+"""Well-known pretrained models against MNN. MNN_TORCH_PRETRAINED=1 runs all, and downloads about 700 MB."""
 
-import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,11 +12,9 @@ import mnn_torch
 from benchmarks import pretrained
 from tests.support import oracle
 from tests.support.checks import assert_matches
+from tests.support.downloads import needs_downloads
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(os.environ.get("MNN_TORCH_PRETRAINED") != "1", reason="MNN_TORCH_PRETRAINED is not 1"),
-]
+PROMISED = 1e-4
 
 
 class TanhGelu(torch.overrides.TorchFunctionMode):
@@ -29,7 +28,17 @@ def error(actual, expected):
     return np.abs(np.asarray(actual) - np.asarray(expected)).max() / np.abs(np.asarray(expected)).max()
 
 
-@pytest.mark.parametrize("name", pretrained.MODELS)
+def test_ci_names_one_of_the_models():
+    script = (Path(__file__).parents[2] / ".ci/run").read_text()
+    (named,) = re.findall(r"MNN_TORCH_PRETRAINED-(.+)}", script)
+    assert named in [entry.repository for entry in pretrained.MODELS.values()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=needs_downloads([x.repository])) for name, x in pretrained.MODELS.items()],
+)
 @torch.no_grad()
 def test_import_matches_mnn_and_the_source(name):
     entry, path = pretrained.MODELS[name], pretrained.converted(name)
@@ -45,6 +54,6 @@ def test_import_matches_mnn_and_the_source(name):
             f"which is {error(expected, original):.1e} from the source, "
             f"or {error(expected, swapped):.1e} with the tanh GELU"
         )
-        assert_matches(actual, expected, 1e-3)
+        assert_matches(actual, expected, PROMISED)
         # MNN approximates tanh too, so this only shows that the converter wrote the right model.
         assert_matches(expected, swapped, 1e-2)

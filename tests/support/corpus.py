@@ -18,8 +18,10 @@ MANIFEST = {m["name"]: m for m in json.loads((FOLDER / "models/manifest.json").r
 
 
 def each_model(*groups, where=lambda entry: True):
-    """Parametrise a test's ``name`` over the models of these groups, or of all."""
+    """Parametrise a test's ``name`` over the models of these groups, or of all. There must be some."""
     names = [name for name, m in MANIFEST.items() if (not groups or m["group"] in groups) and where(m)]
+    if FOLDER and not names:
+        raise LookupError(f"no model in {FOLDER} passes this test's filter")
     return pytest.mark.parametrize("name", names if FOLDER else [pytest.param("", marks=needs_corpus)])
 
 
