@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint gpu
+.PHONY: demo test quick lint gpu tutorials
 
 demo: $(VENV)/.base
 	$(BIN)/mnn-torch demo
@@ -14,6 +14,9 @@ test: lint
 quick: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto -m "not slow"
 	$(BIN)/pytest -q -m "not slow" tests/devices
+
+tutorials: $(VENV)/.dev
+	MNN_TORCH_PRETRAINED=1 $(BIN)/pytest -q tests/docs/test_tutorials.py
 
 gpu: $(VENV)/.gpu
 	$(BIN)/python -m scripts.gpu_report $(if $(DEVICE),--device $(DEVICE))
