@@ -28,14 +28,20 @@ class Bottleneck(nn.Module):
         return torch.relu(self.body(x) + self.shortcut(x))
 
 
-def resnet50():
-    """ResNet-50 for (N, 3, 224, 224): 25.5 million weights, 100 MB."""
-    layers, channels = [conv_bn(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
-    for width, blocks, stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
+def resnet(depths, stem):
+    """A classifier with so many blocks in each stage, and so many channels in its first layer."""
+    layers, channels = [conv_bn(3, stem, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], stem
+    for stage, blocks in enumerate(depths):
+        width = stem * 2**stage
         for block in range(blocks):
-            layers.append(Bottleneck(channels, width, 1 if block else stride))
+            layers.append(Bottleneck(channels, width, 2 if stage and not block else 1))
             channels = 4 * width
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+
+
+def resnet50():
+    """ResNet-50 for (N, 3, 224, 224): 25.5 million weights, 100 MB."""
+    return resnet((3, 4, 6, 3), 64)
 
 
 def thin_resnet(blocks):
