@@ -105,4 +105,5 @@ def has(kind: OpType | str, trait: Trait) -> bool:
     >>> has(OpType.TanH, Trait.ELEMENTWISE), has("Softmax", Trait.ELEMENTWISE | Trait.MOVES)
     (True, False)
     """
-    return bool(TRAITS.get(kind if isinstance(kind, str) else kind.name, Trait.NONE) & trait)
+    # An import asks several times for each op, and a flag's own operators take ten calls.
+    return bool(TRAITS.get(getattr(kind, "_name_", kind), Trait.NONE)._value_ & trait._value_)  # type: ignore[arg-type]

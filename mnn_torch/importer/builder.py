@@ -123,7 +123,7 @@ class Builder(GraphWriter):
         """
         result = self._apply(function, args, **kwargs)
         results = result if isinstance(result, tuple) else (result,)
-        given = list(operands((args, kwargs)))
+        given = operands((args, kwargs))
         data = [x for x in given if isinstance(x, Value) and not any(x is index for index in indices)]
         if (
             any(isinstance(x, Sym) for x in given)
@@ -239,7 +239,7 @@ class Builder(GraphWriter):
         many: bool = False,
         **kwargs: Any,
     ) -> Any:
-        given = list(operands((args, kwargs)))
+        given = operands((args, kwargs))
         values = [x for x in given if isinstance(x, Value)]
         run = probe or target
         assert callable(run)

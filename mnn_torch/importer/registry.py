@@ -3,7 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..format.errors import printable
@@ -20,15 +20,19 @@ class Lowering:
     signature: inspect.Signature
     table: Any
     """The parameter tables it accepts, from its second annotation."""
+    _counts: set[int] = field(default_factory=set, compare=False)
+    """The numbers of inputs that are known to fit the signature."""
 
     def __call__(self, builder: Any, op: Op, inputs: list[Any]) -> Any:
         if not isinstance(op.main, self.table):
             found = "none" if op.main is None else type(op.main).__name__
             raise ValueError(f"wrong parameter table for this op type: found {found}")
-        try:
-            self.signature.bind(builder, op.main, *inputs)
-        except TypeError:
-            raise ValueError(f"this op type does not take {len(inputs)} inputs") from None
+        if len(inputs) not in self._counts:
+            try:
+                self.signature.bind(builder, op.main, *inputs)
+            except TypeError:
+                raise ValueError(f"this op type does not take {len(inputs)} inputs") from None
+            self._counts.add(len(inputs))
         return self.function(builder, op.main, *inputs)
 
 

@@ -1,7 +1,7 @@
 """What the importer knows about each tensor and size while it builds a graph."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class Value:
 
     def tagged(self, layout: Layout) -> "Value":
         """The same tensor under another layout tag."""
-        return replace(self, layout=layout)
+        return type(self)(**vars(self) | {"layout": layout})
 
 
 @dataclass(frozen=True)
@@ -81,25 +81,30 @@ class Stored:
     values: np.ndarray
 
 
-def operands(tree: Any) -> Iterator[Value | Sym]:
+_OPERANDS = frozenset({Value, Sym})
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+"""Most arguments are one or the other. They are told by type alone, which spares a call for each."""
+
+
+def operands(tree: Any) -> list[Value | Sym]:
     """Every value and symbol in nested arguments."""
-    if isinstance(tree, Value | Sym):
-        yield tree
-    elif isinstance(tree, slice):
-        yield from operands((tree.start, tree.stop, tree.step))
-    elif isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from operands(item)
+    found: list[Value | Sym] = []
+    substitute(tree, found.append)
+    return found
 
 
 def substitute(tree: Any, function: Callable[[Any], Any]) -> Any:
     """Nested arguments with ``function`` applied to each value and symbol."""
+    if isinstance(tree, list | tuple):
+        items = [
+            x if type(x) in _PLAIN else function(x) if type(x) in _OPERANDS else substitute(x, function)
+            for x in tree
+        ]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, dict):
+        return {key: substitute(item, function) for key, item in tree.items()} if tree else {}
     if isinstance(tree, Value | Sym):
         return function(tree)
     if isinstance(tree, slice):
         return slice(*substitute((tree.start, tree.stop, tree.step), function))
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(substitute(item, function) for item in tree)
-    if isinstance(tree, dict):
-        return {key: substitute(item, function) for key, item in tree.items()}
     return tree.item() if isinstance(tree, np.generic) else tree

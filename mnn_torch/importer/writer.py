@@ -26,7 +26,7 @@ class Context:
     """What the main graph and the subgraphs of one import share."""
 
     net: Net
-    random_weights: np.random.Generator | None = None
+    random_weights: "np.random.Generator | None" = None
     """Draws the weights that a file lacks. None refuses such a file."""
     drawn: int = 0
     folded: int = 0
@@ -149,10 +149,11 @@ class GraphWriter:
     def finish(self, result: Any, *passes: Callable[[fx.Graph, dict[str, Any]], None]) -> "Parts":
         """End the graph with ``result``, run the passes and drop whatever is unused."""
         self.graph.output(substitute(result, self.node))
-        for rewrite in (*passes, None):
-            self.graph.eliminate_dead_code(_must_stay)
-            if rewrite:
-                rewrite(self.graph, self._attributes)
+        for rewrite in passes:
+            _drop_unused(self.graph)
+            rewrite(self.graph, self._attributes)
+        _drop_unused(self.graph)
+        self.graph.lint()
         used = {node.target for node in self.graph.nodes if node.op in ("get_attr", "call_module")}
         attributes = {
             name: item.detach() if name in self._frozen else item
@@ -181,5 +182,12 @@ class Parts:
     origins: dict[str, Origin]
 
 
-def _must_stay(node: fx.Node) -> bool:
-    return node.op in ("placeholder", "output") or node.target is sizes.expect_rank
+def _drop_unused(graph: fx.Graph) -> None:
+    """Like ``eliminate_dead_code``, most of whose time goes to checking the whole graph first."""
+    for node in reversed(graph.nodes):
+        if (
+            not node.users
+            and node.op not in ("placeholder", "output")
+            and node.target is not sizes.expect_rank
+        ):
+            graph.erase_node(node)

@@ -17,6 +17,8 @@ from ..importer.batching import Batching
 from ..importer.learning.rebuilt import chains_by_origin
 from ..importer.learning.uses import uses_by_graph
 
+_WITHOUT_ARRAYS = frozenset({int, float, bool, str, tuple, type(None)})
+
 
 class Options(NamedTuple):
     """What ``load`` was asked for, in the order of the importer's arguments."""
@@ -104,10 +106,15 @@ class Provenance:
 def _own_arrays(record: Table) -> None:
     """Replace every array that is a view, here and in nested records, with a copy."""
     for field, value in vars(record).items():
-        if isinstance(value, np.ndarray) and value.base is not None:
-            setattr(record, field, value.copy())
-        for item in value if isinstance(value, list) else (value,):
-            if isinstance(item, Table):
+        if type(value) in _WITHOUT_ARRAYS:
+            continue
+        if isinstance(value, Table):
+            _own_arrays(value)
+        elif isinstance(value, np.ndarray):
+            if value.base is not None:
+                setattr(record, field, value.copy())
+        elif isinstance(value, list) and value and isinstance(value[0], Table):
+            for item in value:
                 _own_arrays(item)
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
 
 class Part(NamedTuple):
     """One module of a model, apart from its weights and its children."""
@@ -39,17 +41,18 @@ def _part(module: nn.Module) -> Part:
     shapes = {name: tuple(x.shape) for name, x in module.named_parameters(recurse=False)}
     if isinstance(module, fx.GraphModule):
         return Part(fx.GraphModule, {}, shapes, calls(module))
-    public = {
-        key: item for key, item in vars(module).items() if not key.startswith("_") and key != "training"
+    settings = {
+        key: item
+        for key, item in vars(module).items()
+        if key[:1] != "_" and key != "training" and (type(item) in _SCALARS or _is_plain(item))
     }
-    settings = {key: item for key, item in public.items() if _is_plain(item)}
     return Part(type(module), settings, shapes, ())
 
 
 def _is_plain(item: Any) -> bool:
     """Whether a value is a setting, which compares by value, unlike state and tables."""
     if isinstance(item, tuple):
-        return all(map(_is_plain, item))
+        return _SCALARS.issuperset(map(type, item)) or all(map(_is_plain, item))
     if isinstance(item, Tensor | list | dict):
         return False
     return item is None or isinstance(item, int | float | str) or hasattr(item, "__dataclass_fields__")
