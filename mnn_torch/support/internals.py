@@ -21,6 +21,8 @@ __all__ = ["scan", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten", 
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+COMPILED_CALL = "_compiled_call_impl"
+"""The attribute that ``module.compile()`` sets, and that its call then goes to."""
 CALL_METHODS = ("__call__", "_call_impl")
 """What the call of a module goes through before ``forward``."""
 CONVOLUTION_METHOD = "_conv_forward"

@@ -133,6 +133,17 @@ def test_patched_code_runs(residual, monkeypatch, owner, name, count, called_bef
     assert "relu_" in dispatched(model, x)
 
 
+@pytest.mark.parametrize("name", ["forward", "_conv_forward", "_compiled_call_impl"])
+def test_code_set_on_one_layer_runs(residual, name):
+    model, x, calls = mnn_torch.load(residual[1]), torch.randn(1, 3, 9, 8), []
+    model(x)
+    layer = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    original = getattr(layer, name) or layer.forward
+    setattr(layer, name, lambda *x: calls.append(x) or original(*x))
+    model(x)
+    assert len(calls) == 1
+
+
 def test_a_function_mode_sees_the_graphs_calls(residual):
     seen = []
 

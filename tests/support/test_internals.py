@@ -121,6 +121,8 @@ def test_untracked_views():
 def test_what_a_layers_call_goes_through():
     layer = nn.Conv2d(1, 1, 1)
     assert all(hasattr(layer, name) for name in (*internals.CALL_METHODS, internals.CONVOLUTION_METHOD))
+    (compiled := nn.ReLU()).compile(backend="eager")
+    assert internals.COMPILED_CALL in vars(compiled).keys() - vars(layer).keys()
     assert internals.children_in(vars(nn.Sequential(layer))) == {"0": layer}
     with layer.register_full_backward_pre_hook(print):
         assert internals.any_hooks([vars(layer)])

@@ -1,7 +1,7 @@
 """The facts about a model's layers that its shortcut rests on, in a form that is quick to check each call."""
 
 import operator
-from itertools import chain, repeat
+from itertools import chain
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -20,6 +20,9 @@ _PASSED_OVER = (
     *((F, name) for name in ("conv2d", "relu", "hardtanh", "leaky_relu")),
     *((torch, name) for name in ("relu", "sigmoid", "tanh")),
 )
+_LACKS_OWN_CODE = operator.methodcaller(
+    "isdisjoint", ("forward", internals.COMPILED_CALL, internals.CONVOLUTION_METHOD)
+)
 
 
 class Snapshot:
@@ -28,6 +31,7 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         self._layers = list(model.modules())[1:]
         self._attributes = list(map(vars, self._layers))
+        self._keys = [attributes.keys() for attributes in self._attributes]
         parents = [model, *(layer for layer in self._layers if internals.children_in(vars(layer)))]
         self._parents = list(map(vars, parents))
         kinds = {type(layer) for layer in self._layers if not isinstance(layer, fx.GraphModule)}
@@ -45,10 +49,10 @@ class Snapshot:
         return self._read() == self._facts
 
     def is_watched(self) -> bool:
-        """Whether a hook, a layer's own ``forward`` or a ``TorchFunctionMode`` expects to see the calls."""
+        """Whether a hook, code set on one layer or a ``TorchFunctionMode`` expects to see the calls."""
         return (
             internals.any_hooks(self._attributes)
-            or any(map(operator.contains, self._attributes, repeat("forward")))
+            or not all(map(_LACKS_OWN_CODE, self._keys))
             or internals.in_function_mode()
         )
 
