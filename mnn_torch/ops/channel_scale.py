@@ -82,7 +82,9 @@ class Scale(nn.Module):
         check_choice("layout", layout, Layout)
         self.channels, self.layout = channels, layout
         self.weight = nn.Parameter(torch.empty(channels, device=device, dtype=dtype))
-        self.register_parameter("bias", nn.Parameter(torch.empty_like(self.weight)) if bias else None)
+        self.register_parameter("bias", None)
+        if bias:  # Not empty_like, whose meta kernel imports sympy.
+            self.bias = nn.Parameter(torch.empty(channels, device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

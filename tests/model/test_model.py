@@ -21,6 +21,7 @@ from mnn_torch.format.schema import (
     OpType,
     Plugin,
     Reshape,
+    Scale,
 )
 from mnn_torch.format.schema import BinaryOpOperation as Binary
 from mnn_torch.graph import names
@@ -230,6 +231,18 @@ def test_a_huge_constant_is_refused(shape):
     add(graph, graph.input("x", (1,)), graph.op(OpType.Fill, None, graph.const(shape), graph.const(1.0)))
     with pytest.raises(MNNError, match="past the limit"):
         mnn_torch.load(graph.file())
+
+
+@pytest.mark.slow
+def test_loading_leaves_the_slow_imports_alone(tmp_path):
+    graph = Graph()
+    table = Scale(channels=2, scale_data=np.float32([2, 3]), bias_data=np.float32([0, 1]))
+    (path := tmp_path / "m.mnn").write_bytes(
+        graph.file(graph.op(OpType.Scale, table, graph.input("x", (1, 2, 3, 3))))
+    )
+    code = "import sys, mnn_torch; mnn_torch.load(sys.argv[1]); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, path], check=True, capture_output=True, text=True)
+    assert not {"sympy", "torch._dynamo", "llvmlite", "PIL", "rich", "safetensors"} & {*done.stdout.split()}
 
 
 @pytest.mark.slow
