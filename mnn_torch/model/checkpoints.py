@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..format.blobs import blob_array
 from ..graph.origins import Origin
 from ..importer.learning.rebuilt import Chain, chains_by_origin
-from ..importer.learning.roles import is_plain_scalar
+from ..importer.learning.roles import is_plain_scalar, is_untrained_vector
 from ..importer.learning.uses import Uses, uses_by_graph
 from ..importer.pieces import identifiers
 from .provenance import Provenance
@@ -62,13 +62,15 @@ def _are_equal(x: Tensor, y: Tensor) -> bool:
 
 
 def _complete(weights: list[Weight], source: Provenance, state: dict[str, Any], prefix: str) -> None:
-    """Give a checkpoint of 0.1.0, which has no learned scalar and no rebuilt weight, those of the file."""
+    """Give a checkpoint of 0.1.0, which lacks scalars, untrained vectors and rebuilt weights, the file's."""
     graphs = uses_by_graph(source.net)
     chains = chains_by_origin(graphs.values())
 
     def is_newer(origin: Origin) -> bool:
         uses = graphs[origin.graph]
-        return origin in chains or (not origin.field and is_plain_scalar(uses, uses.ops[origin.op]))
+        op = uses.ops[origin.op]
+        is_kept = not origin.field and origin not in source.omitted
+        return origin in chains or (is_kept and (is_plain_scalar(uses, op) or is_untrained_vector(uses, op)))
 
     # A checkpoint that lacks only some of them, or others as well, is a partial one.
     if any(is_newer(weight.origin) == (prefix + weight.name in state) for weight in weights):

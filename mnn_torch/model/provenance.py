@@ -15,6 +15,7 @@ from ..format.schema import Blob, Convolution2D, DataFormat, DataType, Net, Op, 
 from ..graph.origins import Origin
 from ..importer.batching import Batching
 from ..importer.learning.rebuilt import chains_by_origin
+from ..importer.learning.roles import is_untrained_vector
 from ..importer.learning.uses import uses_by_graph
 
 _WITHOUT_ARRAYS = frozenset({int, float, bool, str, tuple, type(None)})
@@ -52,14 +53,17 @@ class Provenance:
         """Drop the float32 weights at ``origins``, and let go of the buffer that the file was read from."""
         graphs = uses_by_graph(self.net)
         chains = chains_by_origin(graphs.values()).items()
-        # A rebuilt weight is computed from the records again, and a checkpoint may lack a scalar.
+        # A rebuilt weight is computed from the records again, and a checkpoint may lack a scalar or an
+        # untrained vector.
         needed = {(at.graph, step.const) for at, found in chains for x in found for step in x.steps}
         for origin in origins:
-            holder, field = _float32_field(graphs[origin.graph].ops[origin.op], origin.field)
+            uses = graphs[origin.graph]
+            holder, field = _float32_field(uses.ops[origin.op], origin.field)
             if (
                 holder is None
                 or (origin.graph, origin.op) in needed
                 or not len(array := getattr(holder, field))
+                or is_untrained_vector(uses, uses.ops[origin.op])
             ):
                 continue
             # Only the file could tell its own infinities from those that training made.

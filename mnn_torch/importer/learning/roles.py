@@ -34,7 +34,9 @@ def is_parameter(uses: Uses, op: Op, data: np.ndarray) -> bool:
         return True
     if not uses.declares_outputs and not any(uses.readers[tensor] for tensor in op.output_indexes):
         return False  # It is an output only because nothing reads it, as prior boxes are.
-    return _is_learned_scalar(uses, op, data.item()) if data.size == 1 else looks_learned(data)
+    if data.size == 1:
+        return _is_learned_scalar(uses, op, data.item())
+    return looks_learned(data) or is_untrained_vector(uses, op)
 
 
 def looks_learned(data: np.ndarray) -> bool:
@@ -50,6 +52,25 @@ def is_plain_scalar(uses: Uses, op: Op) -> bool:
     """Whether a Const is one number that is only added to, or multiplied with, what varies."""
     if op.type != OpType.Const or not isinstance(op.main, Blob) or any(size != 1 for size in op.main.dims):
         return False
+    return _only_shifts_or_scales(uses, op)
+
+
+def is_untrained_vector(uses: Uses, op: Op) -> bool:
+    """Whether a Const is a gain or a bias that still holds one number, so that only its name tells."""
+    if (
+        op.type != OpType.Const
+        or not isinstance(op.main, Blob)
+        or sum(size > 1 for size in op.main.dims) != 1
+    ):
+        return False
+    if not _PARAMETER.search(uses.name_of(op)) or not _only_shifts_or_scales(uses, op):
+        return False
+    data = blob_array(op.main)
+    is_even = data.dtype == np.float32 and data.size > 1 and -np.inf < data.min() == data.max() < np.inf
+    return bool(is_even) and not looks_learned(data)
+
+
+def _only_shifts_or_scales(uses: Uses, op: Op) -> bool:
     consumers = list(uses.consumers(op))
     return bool(consumers) and all(
         operation(reader) in (*SHIFTS, *SCALINGS) and other_operand(reader, tensor) in uses.varying

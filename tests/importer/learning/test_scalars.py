@@ -106,3 +106,20 @@ def test_a_checkpoint_without_scalars_gets_the_files_but_a_partial_one_does_not(
     assert model.gain.item() == tuned != 0.5
     outer.load_state_dict({name: x for name, x in state.items() if "stem" in name})
     assert (model.gain.item(), model.bias.item()) == (0.5, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("value", "name", "operation"), [(1e-5, "blocks.0.ls1.gamma", "MUL"), (-4.59512, "head.bias", "ADD")]
+)
+def test_a_named_vector_that_still_holds_one_number_trains(value, name, operation):
+    def loaded(name):
+        graph, x = after_a_layer()
+        vector = graph.const(np.full((3, 1, 1), value), name=name)
+        return mnn_torch.load(graph.file(binary(graph, operation, x, vector)))
+
+    model, anonymous = stepped(loaded(name)), loaded("Const12")
+    vector = model.get_parameter(name.replace(".", "_"))
+    assert len(anonymous.state_dict()) == 2
+    assert (vector != value).all()
+    model.load_state_dict(anonymous.state_dict())  # The keys of 0.1.0.
+    assert (vector == value).all()
