@@ -60,7 +60,7 @@ def save(
             files, rounded = _contents(inner, merge, weights or ("original" if merge else None))
             with replacing_folder(path) as staged:
                 _write(staged, files)
-                return _verify(inner, staged, rounded)
+                return _verify(inner, staged, files, rounded)
     except (MNNError, OSError) as error:
         cause = getattr(error, "strerror", None) or error
         raise MNNError(f"{printable(str(path), 1000)}: not saved: {cause}") from error
@@ -141,9 +141,12 @@ def _write(folder: Path, files: Files) -> None:
             os.fsync(file.fileno())
 
 
-def _verify(model: MNNForCausalLM, staged: Path, rounded: bool) -> float:
+def _verify(model: MNNForCausalLM, staged: Path, files: Files, rounded: bool) -> float:
     """Load what was written, and compare it with the model."""
     folder = Folder(staged)
+    for name, data in model.source.folder.files.items():
+        if len(patches := files.get(name, [])) == 1 and patches[0][1][0] is data:
+            folder.files[name] = data  # A plain copy, which would take as much memory again.
     written = load_model(folder, folder.name("llm_model"))
     ids = torch.linspace(0, model.config.vocab_size - 1, _CHECK_TOKENS, device="cpu").long()[None]
     modes = {module: module.training for module in model.modules()}

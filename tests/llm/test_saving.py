@@ -86,8 +86,14 @@ def test_a_fully_trained_model(tied, weights, tmp_path):
         for parameter in model.parameters():
             parameter += 0.03 * torch.randn_like(parameter)
     llm.save(model, tmp_path, weights=weights)
-    assert_engine_agrees(llm.load(tmp_path)[0], tmp_path)
-    assert_near(engine.logits(tmp_path, PROMPT), greedy(model, steps=1), 0.03 if weights else 2e-3)
+    assert_engine_agrees(saved := llm.load(tmp_path)[0], tmp_path)
+    stored = saved.unpack().state_dict()
+    for name, x in model.state_dict().items():
+        if name == "embed_tokens.weight":
+            assert torch.equal(stored[name], x.half().float())
+        else:
+            half_a_step = (x.max() - x.min()) / 510 if weights and x.ndim == 2 else 0
+            assert (stored[name] - x).abs().max() <= half_a_step
 
 
 def _hooked(model):
