@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from ..format.schema import OpType
 from ..graph.traits import Trait, has
@@ -74,6 +74,10 @@ class _Tracer(Run):
             labels = self._layer(node, value, self.layers[node])
         elif type(module) is Scale and len(node.args) == 1 and len(module.weight) > 1 and value.ndim > 1:
             labels = self._layer(node, value, -1 if module.layout == "NHWC" else 1)
+        elif type(module) in (nn.LayerNorm, nn.RMSNorm) and getattr(module.weight, "ndim", 0) == 1:
+            for source in sources:  # Its weights come last, so it can add factors but undo none.
+                self._fix(self.labels[source])
+            labels = self._layer(node, value, -1)
         elif not sources or node.target == "size" or has(kind, Trait.SHAPE_ONLY):
             return value
         elif node.op == "output" or not all(_is_float(x) and x.numel() for x in leaves):

@@ -17,6 +17,7 @@ from .network import Network, Site
 from .survey import Use, Values
 
 _NORM = 6
+_DEVIATIONS = 4
 _ROUNDS = 40
 _IDLE = 0.03
 _LIMIT = 256.0
@@ -46,7 +47,8 @@ def grid_cost(members: Iterable[fx.Node], values: Mapping[fx.Node, Values], chan
         fixed = torch.full(seen.harm.shape, FIXED, device="cpu")
         own = channels.watched[node][1] if node in channels.watched else fixed
         labels.append(own if own.shape == fixed.shape else fixed)
-        ends.append(torch.stack([seen.highs.amax(1), -seen.lows.amin(1)]).clamp(min=0))
+        extremes = torch.cat([seen.lows, seen.highs, seen.likely(_DEVIATIONS)], 1)
+        ends.append(torch.stack([extremes.amax(1), -extremes.amin(1)]).clamp(min=0))
         harms.append(seen.harm)
     powers = torch.cat(ends, 1).double()[None] ** _NORM
     rows = powers.new_full((1, 2), 1.5 / 255**2)
@@ -100,5 +102,5 @@ def rescale(network: Network, channels: Channels, factors: Tensor) -> None:
         groups = len(weight) if weight.ndim == 1 else getattr(layer, "groups", 1)
         blocks = weight.view(groups, len(weight) // groups, len(before) // groups, -1)
         blocks.mul_(after.view(groups, -1, 1, 1)).div_(before.view(groups, 1, -1, 1))
-        if isinstance(layer.bias, Tensor):
-            layer.bias.mul_(after)
+        if isinstance(bias := getattr(layer, "bias", None), Tensor):
+            bias.mul_(after)

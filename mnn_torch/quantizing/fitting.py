@@ -21,9 +21,7 @@ from .survey import Use
 
 _WIDEST = 4608
 """Wider filters are fitted in parts, since the work grows with the cube of the width."""
-_HEAVIEST = 8
-_LIGHTEST = 0.25
-_DOUBT, _SCARCE, _FLOOR = 1e-3, 0.3, 0.02
+_LIGHTEST, _HEAVIEST = 0.25, 8
 
 
 class Fit(NamedTuple):
@@ -85,37 +83,41 @@ class _Moments(NamedTuple):
     covariances: list[Tensor]
     """Of each part of the inputs."""
     cross: Tensor
+    chance: Tensor
+    """The difference that ``cross`` shows between two halves of the data."""
 
 
 def _moments(site: Site, pairs: Iterable[tuple[Tensor, Tensor]], weights: Sequence[Tensor]) -> _Moments:
     matrix, sums, centre = site.matrix, list[Tensor](), None
     width = -(-matrix.shape[2] // -(-matrix.shape[2] // _WIDEST))
     typical = torch.cat(list(weights), 1).mean(1, True).nan_to_num(0)
-    for (exact, given), harm in zip(pairs, weights, strict=True):
+    for index, ((exact, given), harm) in enumerate(zip(pairs, weights, strict=True)):
         # A pixel counts by its effect on the outputs, but none is ignored and none takes over.
         weight = ((harm / typical).nan_to_num(0).clamp(max=_HEAVIEST) + _LIGHTEST).to(given)[..., None]
         shortfall = (exact - given) @ matrix.mT
         centre = given.mean(1, True).nan_to_num(0) if centre is None else centre  # For float32's sake.
         x = given - centre
         weighted = (x * weight).mT
-        terms = [weight.sum(1, True), weight.square().sum(1, True), weighted.sum(2, True)]
-        terms += [(shortfall * weight).sum(1, True), weighted @ shortfall]
+        terms = [weight.sum(1, True), weighted.sum(2, True), (shortfall * weight).sum(1, True)]
+        terms.append(weighted @ shortfall)
+        terms += [*(term * (-1) ** index for term in terms), weight.square().sum(1, True)]
         terms += [a @ b for a, b in zip(weighted.split(width, 1), x.split(width, 2), strict=True)]
         sums = [total.add_(term) for total, term in zip(sums, terms, strict=True)] if sums else terms
     assert centre is not None
-    total, squares, *rest = (x.cpu().double() for x in sums)
-    mean, shortfall, cross, *parts = (x / total.clamp(min=1e-30) for x in rest)
-    covariances = [part - m @ m.mT for part, m in zip(parts, mean.split(width, 1), strict=True)]
-    rows = (total**2 / squares).nan_to_num(1)
-    return _Moments(rows, mean + centre.cpu().mT, shortfall, covariances, cross - mean @ shortfall)
+    total, *rest = (x.cpu().double() for x in sums)
+    mean, shortfall, cross, *signed, squares = (x / total.clamp(min=1e-30) for x in rest[:8])
+    parts = zip(rest[8:], mean.split(width, 1), strict=True)
+    covariances = [part / total.clamp(min=1e-30) - m @ m.mT for part, m in parts]
+    chance = signed[3] - mean @ signed[2] - (signed[1] - signed[0] * mean) @ shortfall
+    rows, inputs = (total / squares).nan_to_num(1), mean + centre.cpu().mT
+    return _Moments(rows, inputs, shortfall, covariances, cross - mean @ shortfall, chance)
 
 
 def _fit(site: Site, layer: nn.Module, seen: _Moments, use: Use, scheme: Scheme) -> Fit:
     assert site.module.bias is not None
     before, old_bias = site.matrix.cpu().mT, site.module.bias.cpu().view(site.groups, 1, -1)
     covariances = [_damped(part, seen, before.shape[1]) for part in seen.covariances]
-    crosses = seen.cross.split(covariances[0].shape[1], 1)
-    ideal = before + torch.cat(list(map(_solve, covariances, crosses)), 1).float()
+    ideal = before + _correction(covariances, seen, use.harm.view(site.groups, 1, -1)).float()
     rounded, errors = round_weights(ideal, covariances, scheme, _finest(layer, old_bias[:, 0], ideal))
     weight = rounded.weights()
     bias = old_bias + seen.shortfall + seen.inputs.mT @ (before - weight).double()
@@ -129,15 +131,23 @@ def _fit(site: Site, layer: nn.Module, seen: _Moments, use: Use, scheme: Scheme)
 
 
 def _damped(covariance: Tensor, seen: _Moments, depth: int) -> Tensor:
-    """Trust the correlations only as far as the number of rows supports them."""
+    """Trust the correlations only as far as the number of rows supports them.
+
+    A channel that was quiet may not stay so, and must not take on the errors of the others.
+    """
     variances = covariance.diagonal(0, 1, 2).clamp(min=0)
-    doubt = _DOUBT + _SCARCE * depth / seen.rows[:, 0]
-    floor = _FLOOR * variances.mean(1, True) + 1e-6 * seen.inputs.square().mean(1) + 1e-30
+    doubt = 1e-3 + 0.3 * depth / seen.rows[:, 0]
+    floor = 0.02 * variances.mean(1, True) + 1e-6 * seen.inputs.square().mean(1) + 1e-30
     return covariance + torch.diag_embed(doubt * variances + floor)
 
 
-def _solve(covariance: Tensor, cross: Tensor) -> Tensor:
-    return torch.cholesky_solve(cross, torch.linalg.cholesky(covariance))
+def _correction(covariances: Sequence[Tensor], seen: _Moments, harm: Tensor) -> Tensor:
+    """The least-squares change of the weights, shrunk by the share of its gain that is only chance."""
+    sides = torch.cat([seen.cross, seen.chance], 2)
+    parts = zip(sides.split(covariances[0].shape[1], 1), covariances, strict=True)
+    solved = torch.cat([torch.cholesky_solve(side, torch.linalg.cholesky(part)) for side, part in parts], 1)
+    gain, chance = (float((x * harm).sum()) for x in (solved * sides).sum(1, True).chunk(2, 2))
+    return solved.chunk(2, 2)[0] * (max(1 - chance / gain, 0) if gain > 0 else 0) / len(covariances)
 
 
 def _finest(layer: nn.Module, bias: Tensor, ideal: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ..format import MNNError, open_model
 from ..format.builder import NetBuilder
 from ..format.files import ModelFile
 from ..format.interface import output_names
-from ..format.schema import Convolution2D, Net, Op, OpType, Scale
+from ..format.schema import Convolution2D, LayerNorm, Net, Op, OpType, Scale
 from ..graph.program import Program
 from ..importer.convert import start_walk
 from ..importer.learning.marks import Mark, place, with_marks
@@ -122,7 +122,7 @@ class Network:
                 op, main=replace(op.main, common=common, sparse_parameter=None, **fields)
             )
         for name, origin in self.program.origins.items():
-            if isinstance((op := ops[origin.op]).main, Scale):
+            if isinstance((op := ops[origin.op]).main, Scale | LayerNorm) and origin.field:
                 values: dict[str, Any] = {origin.field: flat(self.program.get_parameter(name))}
                 ops[origin.op] = replace(op, main=replace(op.main, **values))
         return replace(self.net, oplists=ops)

@@ -11,10 +11,12 @@ from ..ops.quantized.rounding import Grid, fake_quantize
 from .survey import Values
 
 _BINS = 384
-_SURGES = {1: 1.3e-2, 2: 3e-3, 3: 1e-3, 4: 3e-4, 6: 1e-4}
+_SURGES = {1: 4e-3, 2: 1e-3, 3: 3e-4, 4: 1e-4, 6: 2e-5}
 """The weight of new data that swings wider than the known data, by so many standard deviations."""
+_UNSEEN = {3: 0.1, 4: 0.02, 5: 0.005}
+"""The same for single values of a channel that has had few."""
 _WIDEST = 5.0
-_LEAST_SLOPE = 0.25
+_LEAST_SLOPE = 0.05
 _PRIOR = 16
 """A bin with few values borrows this many from its inner neighbour."""
 _COHERENCE = 4
@@ -33,8 +35,9 @@ def choose_grid(seen: Sequence[Values], capped: bool, rectified: bool) -> tuple[
         return _spanning(0.0, 6.0), 0.0
     harm = sum(float(x.harm.sum()) for x in seen)
     surges = _surges(seen)
-    floor = low if _is_bound([-x.lows for x in seen]) else low * max(surges)
-    ceiling = high if _is_bound([x.highs for x in seen]) else high * max(surges)
+    likely = torch.cat([x.likely(max(_UNSEEN)).flatten() for x in seen]).tolist()
+    floor = low if _is_bound([-x.lows for x in seen]) else min([low * max(surges), *likely])
+    ceiling = high if _is_bound([x.highs for x in seen]) else max([high * max(surges), *likely])
     ceiling = min(ceiling, 6.0) if capped else ceiling
     grid = _spanning(*(_cheapest(seen, floor, ceiling, surges, rectified) if harm else (floor, ceiling)))
     if not capped and len(seen) == 1:
@@ -83,6 +86,8 @@ def _cheapest(
         extremes, centre = torch.cat([x.lows, x.highs], 1), x.values.mean(1, True)
         counts += histogram(x.values, x.values.sign().abs())
         sums += histogram(x.values, x.harms)
+        for deviations, count in _UNSEEN.items():
+            population += histogram(likely := x.likely(deviations), likely.sign().abs()) * count
         for values, weight in ((x.values, 1 / x.share), (extremes, float(x.share < 1))):
             present = values.sign().abs()
             for factor, chance in surges.items():

@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ..format.errors import printable
 from ..model.inputs import InputError
+from ..ops.convolution import as_pixels
 from .data import Sample
 from .network import Network, Run, Site
 
 _KEPT_VALUES = 2**17
+_FEW_VALUES = 2000
 
 
 @dataclass
@@ -32,13 +35,26 @@ class Values:
     """A random part of them."""
     harms: Tensor
     """For each of ``values``, its squared gradient."""
+    unrectified: Tensor
+    """For each of ``values``, what it was before a ReLU, if it comes from one."""
     share: float
     """Of all values, in ``values``."""
 
     def scaled(self, factors: Tensor) -> "Values":
         f = factors[:, None]
-        kept = self.values * f, self.harms / f**2
+        kept = self.values * f, self.harms / f**2, self.unrectified * f
         return Values(self.lows * f, self.highs * f, self.harm / factors**2, *kept, self.share)
+
+    def likely(self, deviations: float) -> Tensor:
+        """For each channel, a low and a high value that more data would show, if it has had few so far.
+
+        After a ReLU, such a channel may never yet have been positive.
+        """
+        if not 1 < self.values.shape[1] / self.share < _FEW_VALUES:
+            return self.values[:, :0]
+        spread, centre = torch.std_mean(self.unrectified, 1, correction=0, keepdim=True)
+        ends = centre + spread * spread.new_tensor([-deviations, deviations])
+        return ends.clamp(min=0) if self.lows.min() >= 0 else ends
 
 
 @dataclass
@@ -63,6 +79,8 @@ def survey(
     """The values of each node in ``axes``, which gives its channel axis, and the use of each layer."""
     random = torch.Generator().manual_seed(0)
     wanted = {*axes, *(x for site in network.sites for x in (site.node, site.node.all_input_nodes[0]))}
+    inner = {node: _before_relu(node) for node in axes}
+    wanted.update(inner.values())
     norms = _norms(network, chunks[:8], len(chunks))
     parts: dict[fx.Node, list[Values]] = {node: [] for node in axes}
     uses: dict[Site, Use] = {}
@@ -71,13 +89,19 @@ def survey(
         for node, axis in axes.items():
             x, gradient = (_by_channel(item[node], axis) for item in (values, gradients))
             if x.numel():
-                parts[node].append(_observe(x, gradient, _KEPT_VALUES // len(chunks), random))
+                before = _by_channel(values[inner[node]].reshape(values[node].shape), axis)
+                parts[node].append(_observe(x, gradient, before, _KEPT_VALUES // len(chunks), random))
         for site in network.sites:
             sides = values[site.node.all_input_nodes[0]], values[site.node], gradients[site.node]
             x, y, gradient = (_by_channel(item, site.channel_axis) for item in sides)
             uses[site] = _use(site, uses.get(site), x, y, gradient.square(), len(chunks), random)
         advance()
     return {node: _merged(found) for node, found in parts.items() if found}, uses
+
+
+def _before_relu(node: fx.Node) -> fx.Node:
+    inner = node.all_input_nodes[0] if node.target is as_pixels else node
+    return inner.all_input_nodes[0] if inner.target in (torch.relu, F.hardtanh) else node
 
 
 def _norms(network: Network, chunks: Sequence[Sample], count: int) -> list[float]:
@@ -127,14 +151,14 @@ def _some(count: int, limit: int, random: torch.Generator) -> Tensor:
     return ((torch.arange(limit, device="cpu") + jitter) * (count / limit)).long().clamp(max=count - 1)
 
 
-def _observe(x: Tensor, gradient: Tensor, limit: int, random: torch.Generator) -> Values:
+def _observe(x: Tensor, gradient: Tensor, before: Tensor, limit: int, random: torch.Generator) -> Values:
     columns = _some(x.shape[1], max(limit // len(x), 1), random).to(x.device)
     harms = gradient.square().mul_(x.sign().abs_())  # Zero is on every grid.
     extremes = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
     if not all(item.isfinite().all() for item in extremes):
         x = x.nan_to_num(0, 0, 0)  # Such as a mask, on its way to a softmax.
         extremes = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
-    found = *extremes, harms.sum(1), x[:, columns], harms[:, columns]
+    found = *extremes, harms.sum(1), x[:, columns], harms[:, columns], before[:, columns].nan_to_num(0, 0, 0)
     return Values(*(item.cpu() for item in found), len(columns) / x.shape[1])  # type: ignore[call-arg,arg-type]
 
 
@@ -143,15 +167,16 @@ def _merged(parts: list[Values]) -> Values:
         parts = [
             Values(
                 *(x.lows.amin(0, True), x.highs.amax(0, True), x.harm.sum(0, True)),
-                *(x.values.reshape(1, -1), x.harms.reshape(1, -1), x.share),
+                *(x.values.reshape(1, -1), x.harms.reshape(1, -1), x.unrectified.reshape(1, -1), x.share),
             )
             for x in parts
         ]
-    lows, highs, values, harms = (
-        torch.cat([getattr(part, name) for part in parts], 1) for name in ("lows", "highs", "values", "harms")
-    )
+    names = "lows", "highs", "values", "harms", "unrectified"
+    lows, highs, values, *rest = (torch.cat([getattr(part, name) for part in parts], 1) for name in names)
     share = values.shape[1] / sum(part.values.shape[1] / part.share for part in parts)
-    return Values(lows, highs, torch.stack([part.harm for part in parts]).sum(0), values, harms, share)
+    return Values(
+        lows, highs, torch.stack([part.harm for part in parts]).sum(0), values, rest[0], rest[1], share
+    )
 
 
 def _use(
