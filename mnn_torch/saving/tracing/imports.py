@@ -67,11 +67,17 @@ def _traced(name: str, model: Model, *given: Any) -> Any:
 
 
 def _shapes(name: str, model: Model, inputs: list[Tensor]) -> Any:
+    """The model's results on fake inputs. Sizes that tracing cannot follow are taken to depend on data."""
     specs = zip(inputs, model.input_specs, strict=True)
     as_stored = all(known(n == m) for x, spec in specs for n, m in zip(x.shape, spec.shape, strict=True))
-    if as_stored and all(-1 not in spec.shape for spec in model.output_specs):
-        return [inputs[0].new_empty(spec.shape, dtype=spec.dtype) for spec in model.output_specs]
-    return Model._forward(model, *inputs)
+    if not as_stored or any(-1 in spec.shape for spec in model.output_specs):
+        with contextlib.suppress(RuntimeError):
+            return Model._forward(model, *inputs)
+    unknown = torch.library.get_ctx().new_dynamic_size
+    return [
+        inputs[0].new_empty([n if as_stored and n >= 0 else unknown() for n in spec.shape], dtype=spec.dtype)
+        for spec in model.output_specs
+    ]
 
 
 def _copy(g: Builder, name: str, model: Model, inputs: list[Value]) -> list[Value]:

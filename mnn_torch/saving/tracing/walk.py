@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from ...format.errors import printable
+from ...format.errors import MNNError, printable
 from ...format.schema import Op, OpType
 from ...support.internals import tree_leaves, tree_map
 from .builder import LARGEST_FOLDED, Builder
@@ -86,8 +86,11 @@ class Walk:
                 results = [*results, *[None] * (len(traced) - len(results))]
                 return [_conform(g, x, describe(g, like)) for x, like in zip(results, traced, strict=True)]
             return _conform(g, result, describe(g, traced))
-        except Unsupported as error:
-            return _gap(g, f"{g.job.place.op} {error}".strip(), (args, kwargs), traced)
+        except MNNError:
+            raise
+        except Exception as error:  # A form that its emitter does not foresee is listed with the others.
+            reason = error if isinstance(error, Unsupported) else f"in this form ({printable(repr(error))})"
+            return _gap(g, f"{g.job.place.op} {reason}".strip(), (args, kwargs), traced)
 
     def _emit(self, g: Builder, target: Any, args: Any, kwargs: Any) -> Any:
         if target is WHOLE:

@@ -8,7 +8,7 @@ from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mnn_torch.format import open_model
-from tests.saving.tracing.saved import Function, assert_matches, op_types, write_unchecked
+from tests.saving.tracing.saved import Function, assert_matches, in_mnn, op_types, write_unchecked
 
 
 @pytest.fixture
@@ -69,6 +69,13 @@ def test_linear_layers_need_no_conversion_between_them(written):
     )
     kinds = written(module, *inputs, shapes=shapes, tolerance=2e-6)  # The tanh formula would miss that.
     assert [kinds[kind] for kind in ("LayerNorm", "Convolution", "UnaryOp", "ConvertTensor")] == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("count", [2**10, 2**16])
+def test_exact_gelu_stays_exact(count, tmp_path):
+    x = torch.cat([torch.linspace(-9, 9, count - 4), torch.tensor([-1e30, -50, 50, 1e30])])
+    (y,) = in_mnn(write_unchecked(nn.GELU(), tmp_path / "m.mnn", (x,)), (x,))
+    torch.testing.assert_close(y, F.gelu(x.double()).float(), rtol=3e-7, atol=5e-7)
 
 
 def test_transposes_around_a_linear_layer_cancel(written):

@@ -12,6 +12,7 @@ from mnn_torch import data
 from mnn_torch.checking.metrics import relative_error
 from mnn_torch.format import open_model
 from mnn_torch.format.weights import storage
+from tests import cases
 from tests.saving.tracing.saved import Function, in_mnn, op_types, save_and_match, tensors, write_unchecked
 from tests.support import corpus
 
@@ -106,3 +107,13 @@ def test_an_edited_int8_model_stays_int8(name, tmp_path):
     inputs = model.example_inputs()
     for actual, expected in zip(tensors(saved(*inputs)), tensors(model(*inputs)), strict=True):
         assert torch.cosine_similarity(actual.flatten(), expected.flatten(), 0) > 0.995
+
+
+@pytest.mark.parametrize("family", ["control", "tensor_array"])
+def test_subgraphs_are_copied_for_each_call(family, tmp_path):
+    case = next(x for x in cases.families()[family] if x.op.name in ("While", "TensorArrayRead"))
+    model, inputs = case.model(), tuple(case.inputs())
+    module = Function(
+        lambda *x: (model(*x), model(*(y * 2 if y.is_floating_point() else y for y in x))), m=model
+    )
+    save_and_match(module, tmp_path, inputs)
