@@ -70,7 +70,8 @@ class Value:
 
     def tagged(self, layout: Layout) -> "Value":
         """The same tensor under another layout tag."""
-        return type(self)(**vars(self) | {"layout": layout})
+        fields: dict[str, Any] = {**vars(self), "layout": layout}  # dataclasses.replace takes 15 calls.
+        return type(self)(**fields)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class _Tracer(Run):
             labels = self._layer(node, value, self.layers[node])
         elif type(module) is Scale and len(node.args) == 1 and len(module.weight) > 1 and value.ndim > 1:
             labels = self._layer(node, value, -1 if module.layout == "NHWC" else 1)
-        elif type(module) in (nn.LayerNorm, nn.RMSNorm) and getattr(module.weight, "ndim", 0) == 1:
+        elif type(module) in (nn.LayerNorm, nn.RMSNorm) and getattr(module.weight, "ndim", 0) == 1:  # type: ignore[union-attr]
             for source in sources:  # Its weights come last, so it can add factors but undo none.
                 self._fix(self.labels[source])
             labels = self._layer(node, value, -1)

@@ -149,7 +149,7 @@ class Placement:
 
     def _layer_before(self, op: Op) -> int | None:
         """If ``op`` is a ReLU that alone reads a layer's result, that result: one rounding serves both."""
-        if op.type != OpType.ReLU or getattr(op.main, "slope", 0):
+        if op.type != OpType.ReLU or getattr(op.main, "slope", 0) != 0:
             return None
         while self.readers[tensor := op.input_indexes[0]] == 1 and tensor in self.writers:
             if tensor in self.layers:

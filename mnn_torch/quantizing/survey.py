@@ -167,7 +167,8 @@ def _merged(parts: list[Values]) -> Values:
         parts = [
             Values(
                 *(x.lows.amin(0, True), x.highs.amax(0, True), x.harm.sum(0, True)),
-                *(x.values.reshape(1, -1), x.harms.reshape(1, -1), x.unrectified.reshape(1, -1), x.share),
+                *(x.values.reshape(1, -1), x.harms.reshape(1, -1), x.unrectified.reshape(1, -1)),
+                x.share,
             )
             for x in parts
         ]

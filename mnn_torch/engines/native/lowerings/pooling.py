@@ -46,7 +46,8 @@ def _maximum(n: int, plan: Plan, y: Tensor, x: View, kernel: Ints, stride: Ints 
 
 def _average(n: int, plan: Plan, y: Tensor, x: View, kernel: Ints, stride: Ints = (), *rest: Any) -> View:
     require_float32(x)
-    padding, ceil_mode, counts_padding, divisor = [*rest, *[0, False, True, None][len(rest) :]]
+    defaults: tuple[Any, ...] = (0, False, True, None)
+    padding, ceil_mode, counts_padding, divisor = rest + defaults[len(rest) :]
     # Torch knows what it divides each window by.
     ones, pool = y.new_ones(1, *x.shape[-n:]), getattr(F, f"avg_pool{n}d")
     sums, means = (

@@ -28,7 +28,7 @@ def image_process(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: t
     fixed = not isinstance(matrix, Tensor) and is_separable(matrix) and all(map(is_static, x.shape[1:]))
     if not fixed or s.smooth or s.source_format in colour.CAMERA_FORMATS:
         with substituting(None):
-            return ops.image_process(x, **s._asdict(), matrix=matrix, dtype=dtype)
+            return ops.image_process(x, **s._asdict(), matrix=matrix, dtype=dtype)  # type: ignore[arg-type]
     picks = colour.picks(s.source_format, s.dest_format)
     y = _sample(x, matrix, s, picks or list(range(colour.channels(s.source_format))))  # type: ignore[arg-type]
     if not picks:
