@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops.convolution import pad_same, same_padding, span
+from ...ops.quantized.convolution import Int8Conv2d
+from ...ops.quantized.rounding import fake_quantize
 
 _LAST = torch.channels_last
 _PLAIN = (nn.Parameter, Tensor)
@@ -38,6 +40,13 @@ def convolve_same(layer: nn.Conv2d, x: Tensor, spans: Sequence[int], strides: Se
         return convolve(layer, pad_same(x, spans, strides))
     x = x.contiguous(memory_format=_LAST)
     return F.conv2d(x, layer.weight, layer.bias, layer.stride, (top, left), layer.dilation, layer.groups)
+
+
+def convolve_int8(layer: Int8Conv2d, x: Tensor, *rounding: Any) -> Tensor:
+    """``fake_quantize(layer(x), *rounding)``. That changes nothing if it is the layer's own rounding."""
+    y, grid = layer.forward(x.contiguous(memory_format=_LAST)), layer.output_grid
+    own = grid and (grid.scale, 0, grid.low - grid.zero, grid.high - grid.zero, "even")
+    return y if rounding == own and y.dtype == torch.float32 else fake_quantize(y, *rounding)
 
 
 def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

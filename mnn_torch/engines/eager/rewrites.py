@@ -15,6 +15,8 @@ from torch import fx, nn
 from ...graph.activations import is_activation, with_functions
 from ...ops.convolution import pad_same
 from ...ops.padding import pad
+from ...ops.quantized.convolution import Int8Conv2d
+from ...ops.quantized.rounding import fake_quantize
 from ...support import sizes
 from ..fusions import fuse
 from . import forms
@@ -80,6 +82,11 @@ class Rewritten:
         if callee is nn.Conv2d:
             del self._kinds[node]
             _tune_convolution(node)
+        elif (
+            callee is fake_quantize and self._kinds.get(x := node.args[0]) is Int8Conv2d and len(x.users) == 1
+        ):
+            node.target, node.args = forms.convolve_int8, (*x.args, *node.args[1:])
+            self.graph.erase_node(x)
         elif callee is torch.add and all(isinstance(x, fx.Node) for x in node.args):
             if orders := [pair for pair in (node.args, node.args[::-1]) if self._may_overwrite(pair[0])]:
                 _add_in_place(node, *orders[0])
