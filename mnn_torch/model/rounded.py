@@ -1,11 +1,16 @@
 """Float layers whose weights stay on the few values that a file can store, while they are trained."""
 
+import copy
+from typing import Any, Self, TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.quantized.rounding import Float32Buffers
 from ..support.gradients import straight_through
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class RoundedWeights(Float32Buffers):
@@ -18,6 +23,15 @@ class RoundedWeights(Float32Buffers):
     weight_scale: Tensor
     weight_offset: Tensor
     weight_range: tuple[int, int]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # peft builds an adapter's layers by calling the class of the layer that it wraps.
+        if args or kwargs:
+            raise ValueError(
+                "a layer that keeps its weights rounded cannot take an adapter such as peft's LoRA, which "
+                "merging would round away: train its own weight, or save the model and adapt the loaded file"
+            )
+        return super().__new__(cls)
 
     def rounded(self, weight: Tensor) -> Tensor:
         """``weight`` as a saved file holds it, in float32."""
@@ -50,3 +64,24 @@ class RoundedConvTranspose2d(RoundedWeights, nn.ConvTranspose2d):
 class RoundedLinear(RoundedWeights, nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self._weight(), self.bias)
+
+
+ROUNDED: dict[type[nn.Module], type[nn.Module]] = {
+    nn.Conv2d: RoundedConv2d,
+    nn.ConvTranspose2d: RoundedConvTranspose2d,
+    nn.Linear: RoundedLinear,
+}
+
+
+def with_stock_layers(model: M) -> M:
+    """``model``, or if it has such layers a copy in which torch's own hold their rounded weights."""
+    stock = {kind: plain for plain, kind in ROUNDED.items()}
+    if not any(type(layer) in stock for layer in model.modules()):
+        return model
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, RoundedWeights) and type(layer) in stock:
+            layer.weight.data = layer.rounded(layer.weight).to(layer.weight.dtype)
+            del layer.weight_scale, layer.weight_offset, layer.weight_range
+            layer.__class__ = stock[type(layer)]  # type: ignore[assignment]
+    return model

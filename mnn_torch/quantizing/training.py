@@ -13,7 +13,7 @@ from ..format.weights import conv_codes, has_codes
 from ..importer.quantized.plan import Plan, annotations
 from ..model.module import Model
 from ..model.provenance import ops_by_graph
-from ..model.rounded import RoundedConv2d, RoundedConvTranspose2d, RoundedLinear
+from ..model.rounded import ROUNDED
 from ..model.structure import calls, structure
 from ..model.weights import weights_of
 from ..ops.quantized import kernels, rounding
@@ -22,11 +22,6 @@ from ..ops.quantized.learned import ActivationScales, LearnedInt8Conv2d, snap
 from ..saving import unwrap
 from ..saving.edits import check_edits
 
-_ROUNDED: dict[type, type[nn.Module]] = {
-    nn.Conv2d: RoundedConv2d,
-    nn.ConvTranspose2d: RoundedConvTranspose2d,
-    nn.Linear: RoundedLinear,
-}
 _SCALES = "_activation_scales"
 
 
@@ -42,7 +37,7 @@ def keep_rounded(model: nn.Module) -> None:
         stored = weight.attribute == "weight" and isinstance(op.main, Convolution2D) and has_codes(op.main)
         if (
             not stored
-            or type(layer) not in _ROUNDED
+            or type(layer) not in ROUNDED
             or (codes := conv_codes(op.main)).q.size != weight.held.numel()
         ):
             continue
@@ -50,7 +45,7 @@ def keep_rounded(model: nn.Module) -> None:
             layer.register_buffer(name, torch.tensor(values, device=weight.held.device), persistent=False)
         top = 2 ** (codes.bits - 1) - 1
         vars(layer)["weight_range"] = min(-top, int(codes.q.min())), top
-        _become(model, weight.name.rpartition(".")[0], _ROUNDED[type(layer)])
+        _become(model, weight.name.rpartition(".")[0], ROUNDED[type(layer)])
 
 
 def learn_scales(model: nn.Module) -> nn.Parameter:

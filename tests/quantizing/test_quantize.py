@@ -2,14 +2,18 @@
 
 import copy
 import pickle
+import runpy
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import mnn_torch
 from mnn_torch import MNNError, quantize
+from mnn_torch.engines.eager import forms
 from mnn_torch.format import read, write
 from mnn_torch.format.schema import Convolution2D, OpType
 from mnn_torch.format.weights import conv_codes, storage
@@ -114,6 +118,27 @@ def test_copies_and_pickles_keep_the_result_and_the_report(options, converted):
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(other(TEST), model(TEST))
         assert report(other) == report(model)
+
+
+def test_source_holds_the_rounded_weights(converted, tmp_path):
+    model, path = saved(mnn_torch.load(converted(Mobile)[1]), tmp_path, **FOUR_BITS)
+    net = runpy.run_path(str(mnn_torch.to_source(model, tmp_path)))["Net"]()
+    net.load_state_dict(safetensors.torch.load_file(tmp_path / "weights.safetensors"))
+    assert distance(in_torch(net, TEST), in_mnn(path, model, TEST)) < 1e-5
+
+
+def test_a_plain_int8_call_rounds_once_and_follows_edits(converted, monkeypatch):
+    model = quantize(mnn_torch.load(converted(Mobile)[1]), DATA, progress=False)
+    layer = next(x for x in model.children() if isinstance(x, nn.Conv2d))
+    calls, fake_quantize = [], forms.fake_quantize
+    monkeypatch.setattr(forms, "fake_quantize", lambda *args: calls.append(1) or fake_quantize(*args))
+    with torch.no_grad():
+        assert torch.equal(model(TEST), model.run_graph(TEST))
+        assert not calls
+        layer.weight.data *= 0.7
+        layer.output_grid = replace(layer.output_grid, scale=layer.output_grid.scale * 1.3)
+        assert torch.equal(model(TEST), model.run_graph(TEST))
+        assert len(calls) == 1
 
 
 def test_layers_take_their_own_bits(converted, tmp_path):

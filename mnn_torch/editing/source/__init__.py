@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...format.errors import MNNError, printable
 from ...model.module import Model
+from ...model.rounded import with_stock_layers
 from ...saving.atomic import replacing
 from ...support import sizes
 from .network import network
@@ -38,7 +39,7 @@ def to_source(model: Model, folder: str | os.PathLike[str]) -> Path:
     code, weights = Path(folder, CODE), Path(folder, WEIGHTS)
     _check_replaceable(code, weights)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-        text, tensors = network(model)
+        text, tensors = network(with_stock_layers(model))
         scope: dict[str, Any] = {"__name__": "model"}
         exec(compile(text, CODE, "exec"), scope)
         net = scope["Net"]()
