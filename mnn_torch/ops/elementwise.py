@@ -78,9 +78,15 @@ def clamp(x: Tensor, low: float, high: float) -> Tensor:
     >>> clamp(torch.tensor([-1, torch.inf]).half(), 0, 1e9).tolist()
     [0.0, 65504.0]
     """
-    largest = torch.finfo(x.dtype).max
-    low, high = [end if math.isinf(end) else min(max(end, -largest), largest) for end in (low, high)]
-    return x.clamp(low, high)
+    return x.clamp(in_range(low, x.dtype), in_range(high, x.dtype))
+
+
+def in_range(number: float, dtype: torch.dtype) -> float:
+    """A finite ``number`` that a float type cannot hold becomes the nearest one that it can."""
+    if not dtype.is_floating_point or abs(number) == math.inf:
+        return number
+    largest = torch.finfo(dtype).max
+    return min(max(number, -largest), largest)
 
 
 def softplus(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..support.checks import check_choice
 from ..support.sizes import maximum
 from ..support.tracing import holds, known
+from .elementwise import in_range
 
 PadMode = Literal["constant", "reflect", "symmetric", "edge"]
 
@@ -33,7 +34,7 @@ def pad(x: Tensor, pads: Sequence[int], mode: PadMode = "constant", value: float
     last_first = [amount for pair in reversed(pairs[padded[0] :]) for amount in pair]
     if mode == "constant":
         if not isinstance(value, Tensor):
-            return F.pad(x, last_first, value=value)
+            return F.pad(x, last_first, value=in_range(value, x.dtype))
         inside = F.pad(torch.ones_like(x, dtype=torch.bool), last_first)
         return torch.where(inside, F.pad(x, last_first), value.flatten()[0].to(x.dtype))
     if x.ndim == 4 and padded[0] >= 2 and x.is_floating_point() and _torch_pads(x.shape[2:], pairs[2:], mode):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..support.devices import divide
+from .elementwise import in_range
 from .reduction import widen
 
 MAX_SAMPLES = 1024
@@ -132,7 +133,8 @@ def crop_and_resize(
     else:
         crops = _bilinear(x, source, ys, xs).to(x.dtype)
     outside = _either((ys < 0) | (ys > height - 1), (xs < 0) | (xs > width - 1))
-    return crops.masked_fill(outside, fill).masked_fill((source != images)[:, None, None, None], 0)
+    crops = crops.masked_fill(outside, in_range(fill, crops.dtype))
+    return crops.masked_fill((source != images)[:, None, None, None], 0)
 
 
 def _crop_points(first: Tensor, last: Tensor, count: int, end: int) -> Tensor:

@@ -212,3 +212,15 @@ def test_clamp_bounds_beyond_float16(bounds):
     with torch.autocast("cpu", torch.float16):
         assert torch.equal(model(x), expected.clamp(-65504, 65504).half())
     assert torch.equal(model.half()(x.half()), expected.clamp(-65504, 65504).half())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_fill_beyond_the_types_range_stops_at_its_largest_number(dtype):
+    g, lowest = Graph(), torch.finfo(torch.float32).min
+    x = g.input("x", (1, 1, 1, 1), "NHWC")
+    padded = g.op(OpType.Padding, None, x, g.const([[0, 0], [0, 0], [1, 0], [0, 0]]), g.const([lowest]))
+    box = g.const([[0.0, 0, 1, 2]]), g.const([0]), g.const([1, 2])
+    cropped = g.op(OpType.CropAndResize, s.CropAndResize(extrapolation_value=lowest), padded, *box)
+    outputs = mnn_torch.load(g.file(padded, cropped), dtype=dtype)(torch.ones(1, 1, 1, 1, dtype=dtype))
+    least = torch.finfo(dtype).min
+    assert [y.flatten().tolist() for y in outputs] == [[least, 1], [least, least]]
