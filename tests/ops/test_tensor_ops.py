@@ -47,10 +47,16 @@ def test_old_converters_slices_read_no_tensor(name):
 
 
 def test_embedding_table_of_round_numbers_is_learned():
-    model = Case(OpType.Gather, None, [const(np.eye(4, dtype=np.float32)), [3, 3, 1]]).model()
+    rows = np.float32([[1, -2, 0, 3], [0, 2, 2, -1], [4, 0, -1, 1], [-3, 1, 0, 2]])
+    model = Case(OpType.Gather, None, [const(rows), [3, 3, 1]]).model()
     (table,) = model.parameters()
     model(torch.tensor([3, 3, 1])).sum().backward()
     assert table.grad[:, 0].tolist() == [0, 1, 0, 2]
+
+
+def test_an_identity_that_makes_one_hot_rows_is_fixed():
+    model = Case(OpType.Gather, None, [const(np.eye(4, dtype=np.float32)), [3, 3, 1]]).model()
+    assert [table.requires_grad for table in model.parameters()] == [False]
 
 
 @pytest.mark.parametrize(
