@@ -17,7 +17,7 @@ from mnn_torch.engines.eager import forms
 from mnn_torch.format import read, write
 from mnn_torch.format.schema import Convolution2D, OpType
 from mnn_torch.format.weights import conv_codes, storage
-from mnn_torch.quantizing import report
+from mnn_torch.quantizing import fitting, report
 from tests.importer.quantized import networks as mnn_tools
 from tests.support import oracle
 
@@ -61,6 +61,15 @@ def test_weights_alone_are_what_mnn_computes(kind, bits, block, converted, tmp_p
     if kind is Sequence:
         runs = {conv_codes(op.main).q.size // conv_codes(op.main).scale.size for op in layers_of(path)}
         assert runs == {12, 16}
+
+
+def test_wide_filters_are_fitted_in_parts(converted, monkeypatch, tmp_path):
+    network, source = converted(Mobile)
+    monkeypatch.setattr(fitting, "_WIDEST", 50)
+    model, path = saved(mnn_torch.load(source), tmp_path, **FOUR_BITS)
+    mnn_torch.save(mnn_torch.load(source), plain := tmp_path / "plain.mnn", weights=4)
+    errors = [distance(in_mnn(file, model, TEST), in_torch(network, TEST)) for file in (path, plain)]
+    assert errors[0] < errors[1] / 2
 
 
 def test_half_the_error_of_mnns_tools(converted, tmp_path):
