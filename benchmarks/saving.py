@@ -180,4 +180,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import saving  # The child finds its functions by this name.
+
+    saving.main()
