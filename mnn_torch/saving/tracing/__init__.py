@@ -11,6 +11,7 @@ from ... import ops
 from ...checking.metrics import rounds_activations
 from ...checking.precision import full_precision
 from ...checking.signature import Flattened, for_inference
+from ...checking.trials import TOLERANCE
 from ...format.errors import MNNError
 from ...model.module import Model
 from ...support.substitutes import substituting
@@ -18,7 +19,7 @@ from ..packing import Packed, pack
 from ..report import SavedWeight, SaveReport
 from ..storage import Storages
 from .capture import capture
-from .check import Mismatch, check
+from .check import Mismatch, check, int8_tolerance
 from .conditions import described, input_sizes, is_met
 from .imports import copyable, imported_models
 from .registry import SUBSTITUTES
@@ -57,13 +58,15 @@ def _write(
     outputs = flat.output_names()
     captured = capture(flat, copied)
     conditions = [condition for condition, matters in captured.assumptions.items() if matters]
+    in_int8 = rounds_activations(flat)
     while True:
         packed = pack(write_net(flat, captured, outputs, conditions)[0], side_file)
         # A level that is rounded the other way would swamp the tolerance.
         with substituting({ops.image_process: SUBSTITUTES[ops.image_process]}):
             runs = trials(flat, captured.program, conditions)
+            tolerance = int8_tolerance(flat, runs) if in_int8 else TOLERANCE
         try:
-            check(packed, runs, in_int8=rounds_activations(flat))
+            check(packed, runs, in_int8=in_int8, tolerance=tolerance)
             break
         except Mismatch as mismatch:
             sizes = mismatch.trial and mismatch.trial.sizes

@@ -1,6 +1,7 @@
 """Running a written file beside its module: as we import it, and in MNN if that is installed."""
 
 import importlib.util
+import math
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from ..atomic import write_packed
 from ..packing import Packed
 from .trials import Trial
 
+_INT8_AT_MOST = 0.5
 _INT8_IN_MNN = 0.25  # A cosine of 0.97, which an unchanged file and its import reach.
 
 
@@ -59,11 +61,29 @@ def check(
             arrays = {name: x.numpy() for name, x in zip(inputs, given, strict=True)}
             return list(process.call(jobs.run, str(path), arrays, outputs).values())
 
-        measure, limit = (_spread, INT8_TOLERANCE) if in_int8 else (output_error, tolerance)
+        measure, limit = _spread if in_int8 else output_error, tolerance
         errors = [_compare("the imported file", imported, run, outputs, measure, limit) for run in runs]
         for run in runs if importlib.util.find_spec("MNN") else ():
-            _compare("MNN", in_runtime, run, outputs, measure, _INT8_IN_MNN if in_int8 else limit)
+            _compare("MNN", in_runtime, run, outputs, measure, max(limit, _INT8_IN_MNN) if in_int8 else limit)
     return errors[0]
+
+
+def int8_tolerance(module: Callable[..., Inputs], runs: Sequence[Trial]) -> float:
+    """Twice what a few other roundings do to the module itself. The last bit of a float can cause those."""
+
+    def nudged(x: Tensor) -> Tensor:
+        if x.dtype == torch.uint8:
+            return x ^ (torch.arange(x.numel()).view(x.shape) % 97 == 0)
+        return x * 1.0001 if x.is_floating_point() else x.clone()
+
+    moves = [
+        _spread(y, expected, is_random)
+        for run in runs
+        for y, expected, is_random in zip(
+            module(*map(nudged, run.inputs)), run.outputs, run.is_random, strict=True
+        )
+    ]
+    return min(max([INT8_TOLERANCE, *(2 * move for move in moves if move < math.inf)]), _INT8_AT_MOST)
 
 
 def _spread(actual: Tensor, expected: Tensor, is_random: bool) -> float:

@@ -117,3 +117,15 @@ def test_subgraphs_are_copied_for_each_call(family, tmp_path):
         lambda *x: (model(*x), model(*(y * 2 if y.is_floating_point() else y for y in x))), m=model
     )
     save_and_match(module, tmp_path, inputs)
+
+
+@pytest.mark.slow
+@corpus.each_model("int8", where=lambda entry: "mobilenet" in entry["name"])
+def test_float_preprocessing_before_an_int8_model(name, tmp_path):
+    """Its last bits differ in MNN, and one other rounding spreads through the model."""
+    torch.manual_seed(0)
+    model = mnn_torch.load(corpus.path(name))
+    module = Function(lambda x: model(nn.functional.interpolate(x / 255, 224, mode="bilinear")), model=model)
+    x = (torch.randint(256, (1, 3, 300, 333), dtype=torch.uint8),)
+    mnn_torch.save(module, tmp_path / "m.mnn", x)
+    assert torch.cosine_similarity(in_mnn(tmp_path / "m.mnn", x)[0], module(*x)) > 0.95
