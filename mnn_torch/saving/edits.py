@@ -51,9 +51,14 @@ def hooked_layers(model: Model) -> list[str]:
     return [
         name or "the model itself"
         for name, module in model.named_modules()
-        if hooks(module, "forward")
-        or any(not isinstance(x, _WEIGHT_HOOKS) for x in hooks(module, "forward_pre"))
+        if not all(map(_supplies_weights, (*hooks(module, "forward"), *hooks(module, "forward_pre"))))
     ]
+
+
+def _supplies_weights(hook: object) -> bool:
+    """Pruning and weight norm compute a layer's weights in hooks, and FSDP gathers and frees them there."""
+    home = getattr(hook, "__module__", None) or ""
+    return isinstance(hook, _WEIGHT_HOOKS) or home.startswith("torch.distributed.fsdp.")
 
 
 @contextlib.contextmanager
@@ -63,7 +68,7 @@ def without_hooks(model: Model) -> Iterator[None]:
     before = [(table, dict(table)) for table in tables if table]
     try:
         for table, items in before:
-            for key in [key for key, hook in items.items() if not isinstance(hook, _WEIGHT_HOOKS)]:
+            for key in [key for key, hook in items.items() if not _supplies_weights(hook)]:
                 del table[key]
         yield
     finally:
