@@ -87,6 +87,7 @@ def test_model_that_mnn_refuses_finds_the_face_of_its_float_twin():
 def test_onnx_runtimes_own_fusions_change_no_rounding(name, tmp_path):
     import onnxruntime
 
-    mnn_torch.export_onnx(mnn_torch.load(corpus.path(name)), tmp_path / "m.onnx", free_batch=False)
+    model = mnn_torch.load(corpus.path(name))
+    mnn_torch.export_onnx(model, tmp_path / "m.onnx", free_batch=False, tolerance=1e-5)
     actual = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, corpus.inputs(name))
     assert_matches(actual, corpus.mnn_outputs(name), 1e-5)
