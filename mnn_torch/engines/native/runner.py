@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..allocator import keep_freed_memory
 from .code.compiler import Compiled, has_openmp
 from .code.flow import MOST_THREADS
 from .code.memory import Unsupported
@@ -73,6 +74,7 @@ class Program:
         self._inputs, self._outputs = list(map(_blank, inputs)), list(map(_blank, outputs))
         self._strides = [x.stride() for x in self._inputs]
         self._team = threads > 1
+        keep_freed_memory()
 
     def __call__(self, *inputs: Tensor) -> list[Tensor] | None:
         if [x.stride() for x in inputs] != self._strides:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .flow import Code
-from .indices import Index, Integer
+from .indices import Index, Integer, Symbol
 from .target import Target
 from .vectors import TYPES, Vector, kind_of, suffix_of
 
@@ -138,6 +138,13 @@ class Kernel(Code):
         buffer.check(Index.of(index), span)
         return self._offset(buffer, Index.of(index))
 
+    def settle(self, buffer: Buffer, index: Index) -> Index:
+        """The same index, with its address worked out here and not again in the loops that follow."""
+        varying = index - index.constant
+        index = Index.of(Symbol(self.value(varying), varying.low, varying.high)) + index.constant
+        self._offset(buffer, index)
+        return index
+
     def finish(self) -> str:
         """The function's text after its name."""
         doubt = "false"
@@ -152,7 +159,8 @@ class Kernel(Code):
 
     def _offset(self, buffer: Buffer, index: Index) -> str:
         pointer, start = self.pointers.setdefault(buffer, (f"%p{len(self.pointers)}", index.constant))
-        for amount in self.value(index - index.constant), str(index.constant - start):
+        # A step for each term, so that addresses share what the outer loops have worked out.
+        for amount in *(self.value(Index(0, (term,))) for term in index.terms), str(index.constant - start):
             if amount != "0":
                 pointer = self.pure(f"getelementptr {TYPES[_stored(buffer)]}, ptr {pointer}, i64 {amount}")
         return pointer

@@ -21,7 +21,7 @@ from .tiles import even_tile, tile_start
 
 LINE = 16  # Words in a cache line.
 _MOST_ROWS = 12  # Each row may need a register for its address.
-_MOST_UNROLLED = 100  # Multiplications in the body of a loop.
+_MOST_UNROLLED = 120  # Multiplications in the body of a loop.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Panels:
 
     def cycles(self, depth: int) -> float:
         """Roughly what a row of the product costs."""
-        rows, cached = self.most_rows, self.panel_bytes(depth) <= self.target.level2 // 2
+        rows, cached = self.most_rows, self.panel_bytes(depth) <= self.target.level2 * 0.6
         ends = rows * self.vectors * (1 + (self.fold > 1) / 2) + 20
         return (
             self.count * (depth / self.step * self._step_cycles(rows) * (1 if cached else 1.5) + ends) / rows
@@ -108,9 +108,9 @@ class Panels:
 
         Weights come from far away the first time, so each ``turn`` over a panel fetches a piece of the next.
         """
-        lanes, words = self.target.lanes, packed.shape[-1]
+        lanes, words, first = self.target.lanes, packed.shape[-1], k.settle(packed.buffer, first)
         piece = words // (self.vectors * lanes) * LINE
-        ahead = first + words + k.minimum(turn, math.ceil(words / piece) - 1) * piece
+        ahead = k.settle(packed.buffer, first + words + k.minimum(turn, math.ceil(words / piece) - 1) * piece)
 
         def read(step: Index) -> list[Vector]:
             if packed.buffer.nbytes > self.target.level1:
@@ -136,7 +136,9 @@ class Panels:
         """
         dtype = torch.int32 if self.bytes_ > 1 else torch.float32
         sizes, strides = [*sizes[:-1], sizes[-1] // self.step], [*strides[:-1], strides[-1] * self.step]
-        looped = len(sizes) - (sizes[-1] * len(rows) * self.vectors <= _MOST_UNROLLED)
+        most = max(_MOST_UNROLLED // (len(rows) * self.vectors), 1)
+        looped = next(axis for axis in range(len(sizes) + 1) if math.prod(sizes[axis:]) <= most)
+        rows = [k.settle(buffer, row) for row in rows]
         totals = [[Variable(Vector.full(k, 0, dtype)) for _ in range(self.vectors)] for _ in rows]
         with contextlib.ExitStack() as stack:
             outer = [stack.enter_context(k.loop(size)) for size in sizes[:looped]]

@@ -15,6 +15,7 @@ from .primitives import Lanes
 from .step import Fusing
 from .tiles import tile_start
 
+_SHARED_READ = 4  # What another core has just written is this much dearer to read than a weight.
 _MOST_POINTERS = 9  # Rows whose addresses stay in registers beside the loops' own.
 
 
@@ -71,7 +72,7 @@ class Product(Fusing):
         matrices = self.a.size // (rows.count * depth)
         own = min(self.a.size // matrices, self.a.buffer.size) * self.a.dtype.itemsize
         chunks = math.ceil(own / (k.target.level2 / 4))
-        by_columns = weights > own and own <= k.target.level2 // 2
+        by_columns = weights > _SHARED_READ * own and own <= k.target.level2 // 2
         if by_columns:
             chunks = k.threads // math.gcd(matrices * panels.count, k.threads)
         elif matrices % k.threads:

@@ -20,6 +20,7 @@ from .tiles import even_tile, tile_start
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 """For each side of an output tile, the positive points. Those near 1 keep rounding errors small."""
 
+_FAR_RUN = 6  # Tiles of rows in a run, where the weights are not in the second cache.
 _FAR_WEIGHT = 12  # Rows that a weight must meet to hide its way from memory, in each thread.
 
 
@@ -83,8 +84,9 @@ class Winograd(Fusing):
         """The tiles in a run, and the groups of panels that threads share if runs are too few."""
         tile = (self.unit + 2) ** 2 * (self.image.shape[3] + panels.width) * 4
         near = weights <= k.target.level2 // 2
-        room = k.target.level2 // 4 if near else k.target.level2 // 2
-        span = min(max(room // tile, panels.most_rows), (2 if near else 8) * panels.most_rows)
+        # Each run reads all weights, so where they come from far away, long runs beat cached ones.
+        span = min(max(k.target.level2 // 4 // tile, panels.most_rows), 2 * panels.most_rows)
+        span = span if near else _FAR_RUN * panels.most_rows
         runs = math.ceil(tiles / span)
         if not near and panels.count >= k.threads and runs % k.threads:
             return even_tile(tiles, span), k.threads

@@ -32,14 +32,11 @@ def attention(
     (batch, heads, length, depth), (groups, keys) = query.shape, key.shape[1:3]
     if is_causal:
         attn_mask = constant(torch.full((length, keys), -math.inf, device="cpu").triu(1), torch.float32)
-    blocks = math.ceil(length / max(plan.target.level2 // (32 * keys), _FEWEST_QUERIES))
-    if batch * heads * blocks % plan.threads and length >= plan.threads * blocks * _FEWEST_QUERIES:
-        blocks *= plan.threads
+    blocks = _blocks(plan, batch * heads, length, keys)
     counts, step = (batch, groups, heads // groups, blocks), length // blocks
 
     def by_block(x: View) -> View:
-        """Blocks overlap by what is left over, so that all have one size."""
-        return x.split(1, groups).windows(3, blocks, step, length - (blocks - 1) * step).move(-1, -2)
+        return x.split(1, groups).windows(3, blocks, step, _block_size(length, blocks)).move(-1, -2)
 
     def whole(x: View) -> View:
         return x.axes([0, 1, None, None, 2, 3]).expand([*counts, *x.shape[2:]])
@@ -59,3 +56,15 @@ def attention(
         4, block, [by_block(query), whole(key), whole(value), *masks], [by_block(out)], independent=True
     )
     return out
+
+
+def _block_size(length: int, blocks: int) -> int:
+    """Blocks overlap by what is left over, so that all have one size."""
+    return length // blocks + length % blocks
+
+
+def _blocks(plan: Plan, matrices: int, length: int, keys: int) -> int:
+    """The number that leaves a thread the least work, of those whose scores fit in its cache."""
+    fewest = math.ceil(length / max(plan.target.level2 // (16 * keys), _FEWEST_QUERIES))
+    options = range(max(fewest // 2, 1), min(fewest * plan.threads, length) + 1)
+    return min(options, key=lambda n: math.ceil(matrices * n / plan.threads) * (_block_size(length, n) + 1))

@@ -17,8 +17,10 @@ class Schedule:
 
     def __init__(self, steps: list[Step], outside: set[Buffer], target: Target, threads: int) -> None:
         self.steps = steps
-        self.alone = {step for step in steps if threads == 1 or step.cycles(target) < _WORTH_SHARING}
-        """The steps that the first thread runs by itself."""
+        large = [step for step in steps if threads > 1 and step.cycles(target) >= _WORTH_SHARING]
+        shared = {view.buffer for step in large for view in step.writes()}
+        self.alone = {step for step in steps if shared.isdisjoint(view.buffer for view in step.writes())}
+        """The steps that the first thread runs by itself. None writes a buffer that the others write."""
         self.phases = self._phases()
         self.offsets, self.size = _place(self.phases, outside)
         """In bytes."""
