@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...support.devices import has_float64
 from ...support.gradients import is_tracked, straight_through
-from ...support.tracing import fusing
+from ...support.tracing import fusing, is_frozen
 from .errorless import two_product, two_sum
 from .points import SamplePoints
 from .rounding import round_half_up, without_nan, writes_onnx
@@ -73,7 +73,7 @@ def _as_mnn_sums(
 ) -> Tensor:
     """One double literal in MNN's formula makes its last two sums float64, which settles near-ties."""
     top, last = (1 - a) * (1 - b) * top_left + a * (1 - b) * top_right, a * b * low_right
-    if fusing() or writes_onnx() or not has_float64(top):
+    if (fusing() and not is_frozen()) or writes_onnx() or not has_float64(top):
         return _sum_without_float64(top, a, b, low_left, last)
     return (top.double() + b.double() * (1 - a.double()) * low_left.double() + last.double()).float()
 
@@ -81,7 +81,7 @@ def _as_mnn_sums(
 def _sum_without_float64(top: Tensor, a: Tensor, b: Tensor, pixel: Tensor, last: Tensor) -> Tensor:
     """``top + b * (1 - a) * pixel + last``, rounded once.
 
-    MPS has no float64, MNN runs an ONNX graph's as float32, and compilers make slow vector code of it.
+    MPS has no float64, MNN runs an ONNX graph's as float32, and Inductor makes slow vector code of it.
     """
     rest = 1 - a
     weight, weight_lost = two_product(b, rest)
@@ -100,6 +100,8 @@ def _read(x: Tensor, rows: list[Tensor], columns: list[Tensor]) -> list[Tensor]:
     """The (N, C, h, w) pixels at each pairing of row and column indices, row by row."""
     batch, channels, _, width = x.shape
     if rows[0].shape[2] == 1 and columns[0].shape[1] == 1 and rows[0].shape[0] == 1:
+        if is_frozen():  # The native engine reads at two indices as quickly as at one, and copies no rows.
+            return [x[:, :, row[0], column[0]] for row in rows for column in columns]
         strips = [_read_rows(x, row.flatten()) for row in rows]
         shape = (batch, channels, rows[0].shape[1], columns[0].shape[2])
         return [strip.gather(3, column.unsqueeze(1).expand(shape)) for strip in strips for column in columns]

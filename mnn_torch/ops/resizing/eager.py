@@ -30,6 +30,23 @@ def applies(x: Tensor, axis: Axis) -> bool:
     return is_eager_on_cpu(x) and x.numel() > 0 and not isinstance(axis.scale, Tensor)
 
 
+def torch_mode(x: Tensor, axes: Sequence[Axis]) -> str | None:
+    """The mode of ``F.interpolate`` that picks the same pixels, where its backward pass is the quicker."""
+    if not _learns(x) or not 1 <= len(axes) <= 3 or axes[0].mode in BLENDING:
+        return None
+    return next(
+        (mode for mode in ("nearest", "nearest-exact") if all(_picks_alike(a, mode) for a in axes)), None
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _picks_alike(axis: Axis, mode: str) -> bool:
+    places = torch.arange(axis.inputs, dtype=torch.float32, device=_CPU).view(1, 1, -1)
+    return torch.equal(
+        F.interpolate(places, axis.outputs, mode=mode).flatten().long(), axis.taps(_CPU)[0][0].long()
+    )
+
+
 def apply_taps(x: Tensor, dim: int, axis: Axis, transposed: bool = False) -> Tensor:
     """Resize ``x`` along ``dim`` or, if ``transposed``, send a gradient back."""
     groups, row = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...support.sizes import fixed_float32
@@ -45,6 +46,8 @@ def resample(
         if not slower and (y := operator(x, sizes, mode, coordinates)) is not None:
             return y
     axes = [Axis(n, m, k, mode, coordinates) for n, m, k in zip(lengths, sizes, scales, strict=True)]
+    if first == 2 and all(eager.applies(x, axis) for axis in axes) and (name := eager.torch_mode(x, axes)):
+        return F.interpolate(x, list(sizes), mode=name)
     return _by_axes(x.float() if mode in BLENDING and x.dtype != torch.float64 else x, axes).to(x.dtype)
 
 

@@ -1,6 +1,17 @@
 """From torch's ops to steps. What has no lowering, or raises ``Unsupported`` in it, runs in torch."""
 
-from . import attention, convolution, indexing, movement, pointwise, pooling, products, reductions, resizing
+from . import (
+    attention,
+    convolution,
+    indexing,
+    movement,
+    pointwise,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resizing,
+)
 from .registry import lower
 
 __all__ = [
@@ -12,6 +23,7 @@ __all__ = [
     "pointwise",
     "pooling",
     "products",
+    "recurrent",
     "reductions",
     "resizing",
 ]

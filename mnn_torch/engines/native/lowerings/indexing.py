@@ -35,8 +35,12 @@ def _advanced(plan: Plan, y: Tensor, x: View, indices: dict[int, View], wraps: b
     place = min(indices) if max(indices) - min(indices) < len(indices) else 0
     picks = {}
     for axis, index in indices.items():
+        checked = index.is_constant and 0 <= index.tensor().min() <= index.tensor().max() < x.shape[axis]
+        index = constant(index.tensor(), torch.int32) if checked else index
         pick = load(index.axes([*range(index.ndim), *[None] * (len(rest) - place)]).expand(y.shape))
-        picks[axis] = pick.compare("lt", 0).select(pick + x.shape[axis], pick) if wraps else pick
+        picks[axis] = (
+            pick.compare("lt", 0).select(pick + x.shape[axis], pick) if wraps and not checked else pick
+        )
     start = x.axes([*rest[:place], *[None] * new, *rest[place:]]).expand(y.shape)
     axis = y.ndim - 1
     if (inner := x.innermost) is not None and inner in rest and x.shape[inner] > plan.target.lanes // 4:

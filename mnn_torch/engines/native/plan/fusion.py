@@ -1,6 +1,6 @@
 """Removing the buffers that would be written only to be read back.
 
-Three rules do all of it. An elementwise step moves into the one that reads it; an elementwise step becomes
+Three rules do all of it. An elementwise step moves into those that read it; an elementwise step becomes
 the epilogue of those that write its operand; and a tensor that is copied into another is kept there instead.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from ..code.memory import Buffer
 from ..code.target import Target
-from ..kernels.elementwise import Map
+from ..kernels.elementwise import Map, Siblings
 from ..kernels.step import Fusing, Step
 from .expressions import Expr
 from .views import View
@@ -31,7 +31,13 @@ def fuse(steps: list[Step], outside: set[Buffer], target: Target) -> list[Step]:
     graph.sort()
     for step in graph.maps():
         graph.alias(step)
-    return list(graph.steps)
+    fused: list[Step] = []
+    for kept in graph.steps:
+        if fused and isinstance(last := fused[-1], Siblings) and isinstance(kept, Map) and last.takes(kept):
+            last.maps.append(kept)
+        else:
+            fused.append(Siblings([kept]) if isinstance(kept, Map) else kept)
+    return fused
 
 
 def _needed(steps: list[Step], outside: set[Buffer]) -> list[Step]:
@@ -57,23 +63,23 @@ class _Graph:
         return [step for step in self.steps if isinstance(step, Map)]
 
     def inline(self, step: Map) -> None:
-        """Compute a step's elements where its one reader needs them, unless that would repeat work."""
+        """Compute a step's elements where its readers need them, unless that would repeat work."""
         buffer = step.out.buffer
-        if buffer in self.outside or not step.out.is_whole or len(self.readers[buffer]) != 1:
+        readers = [x for x in self.readers[buffer] if isinstance(x, Map) and buffer not in x.fixed()]
+        if buffer in self.outside or not step.out.is_whole or len(readers) != len(self.readers[buffer]):
             return
-        (reader,) = self.readers[buffer]
-        if not isinstance(reader, Map) or buffer in reader.fixed():
-            return
-        reads = [view for view in reader.epilogue.views if view.buffer is buffer]
-        repeats = sum(view.size for view in reads) > buffer.size and step.epilogue.args
-        if repeats or len(step.epilogue.nodes) * len(reads) + len(reader.epilogue.nodes) > _MOST_OPERATIONS:
+        reads = [view for reader in readers for view in reader.epilogue.views if view.buffer is buffer]
+        repeats = sum(view.size for view in reads) > buffer.size and (step.epilogue.args or len(readers) > 1)
+        largest = max((len(reader.epilogue.nodes) for reader in readers), default=_MOST_OPERATIONS)
+        if repeats or len(step.epilogue.nodes) * len(reads) + largest >= _MOST_OPERATIONS:
             return
         values = {}
         for read in reads:
             if (views := _through(read, step.out, step.epilogue.views)) is None:
                 return
             values[read] = step.epilogue.with_views(views)
-        self._change(reader, reader.out, _substitute(reader.epilogue, values))
+        for reader in readers:
+            self._change(reader, reader.out, _substitute(reader.epilogue, values))
         self._remove(step)
 
     def absorb(self, step: Map) -> None:
