@@ -32,6 +32,7 @@ class MNNProcess:
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Return ``function(*args, **kwargs)`` as computed in the child."""
+        # As plain bytes, the child reads all of it even if it cannot unpickle it, so the write ends.
         request = pickle.dumps((function, args, kwargs))
         child = self._child or self._start()
         assert child.stdin and child.stdout
@@ -41,7 +42,7 @@ class MNNProcess:
         watchdog.start()
         late = False
         try:
-            child.stdin.write(request)
+            pickle.dump(request, child.stdin)
             child.stdin.flush()
             failure, result = pickle.load(child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
@@ -94,7 +95,7 @@ def _serve() -> None:
     reply: tuple[str | None, Any]
     while requests.peek(1):
         try:
-            function, args, kwargs = pickle.load(requests)
+            function, args, kwargs = pickle.loads(pickle.load(requests))
             reply = (None, function(*args, **kwargs))
         except Exception as error:
             reply = (f"failed: {printable(str(error))}", None)
