@@ -44,6 +44,15 @@ def floats(p: Any, s: Step) -> bool:
     return s.inputs[0].dtype.is_floating_point
 
 
+def gives_integers(p: Any, s: Step) -> bool:
+    return not s.outputs[0].dtype.is_floating_point
+
+
+def broadcasts_floats(p: Any, s: Step) -> bool:
+    """Whether an operand of more than one float is repeated."""
+    return floats(p, s) and any(1 < x.meta.numel() < s.outputs[0].meta.numel() for x in s.inputs)
+
+
 def batched(p: Any, s: Step) -> bool:
     return shape(s)[0] > 1
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import mnn_torch
 from mnn_torch import cli
@@ -39,6 +40,25 @@ def test_a_divergence_gets_its_cause(row):
     result = mnn_torch.compare(ROWS[row].file, ROWS[row].inputs())
     assert WRONG_IN_MNN[row] in result.first_divergence.cause
     assert repr(result).endswith(result.first_divergence.cause)
+
+
+def cause(graph, y, *inputs):
+    return mnn_torch.compare(graph.file(y), inputs).first_divergence.cause
+
+
+@pytest.mark.slow
+def test_a_comparison_that_broadcasts_floats_gets_its_cause():
+    graph, table = Graph(), schema.BinaryOp(op_type=schema.BinaryOpOperation.GREATER)
+    y = graph.op(OpType.BinaryOp, table, graph.input("a", (4, 1)), graph.input("b", (1, 5)))
+    assert "broadcasts" in cause(graph, y, -torch.arange(1.0, 5)[:, None], -torch.arange(1.0, 6)[None])
+
+
+@pytest.mark.slow
+def test_a_scatter_that_adds_integers_gets_its_cause():
+    graph, table = Graph(), schema.BinaryOp(op_type=schema.BinaryOpOperation.ADD)
+    x, updates = (graph.input(name, (3,), dtype="int32") for name in "xu")
+    y = graph.op(OpType.ScatterElements, table, x, graph.const([2, 0, 1]), updates)
+    assert "bits of integers" in cause(graph, y, *torch.tensor([[-1, 5, -7], [4, -2, 3]], dtype=torch.int32))
 
 
 @pytest.mark.parametrize("row", ["Int8ToFloat-int8-input-NC4HW4", "Pooling-annotated-other-grid-NC4HW4"])
