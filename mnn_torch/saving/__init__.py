@@ -18,6 +18,7 @@ from .edits import EditError
 from .packing import Packed
 from .report import SaveReport
 from .rewriting import rewrite
+from .sources import check_sources
 from .storage import Storage, Storages, check_storages
 
 __all__ = ["SaveReport", "Storage", "save"]
@@ -64,6 +65,7 @@ def save(
     check_storages(weights, module)
     name = printable(os.fspath(path), 1000)
     try:
+        check_sources(Path(path), module)
         packed, report = _encode(
             module, name, inputs, dynamic_shapes, input_names, output_names, weights, side_file
         )

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from torch import nn
 
 import mnn_torch
 from tests.saving.steps import X, tune
@@ -119,3 +120,14 @@ def test_only_a_regular_file_is_replaced(name, make, classifier, tmp_path):
     with pytest.raises(mnn_torch.MNNError, match=r"not a regular file|a directory"):
         mnn_torch.save(mnn_torch.load(classifier()), tmp_path / "m.mnn", side_file=True)
     assert [file.lstat() for file in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_side_file_of_the_source_is_not_overwritten(wrapped, classifier, tmp_path):
+    shutil.copytree(classifier("--saveExternalData").parent, folder := tmp_path / "source")
+    (tmp_path / "link").symlink_to(folder)
+    model, before = mnn_torch.load(folder / "model.mnn"), (folder / "model.mnn.weight").read_bytes()
+    for place in (folder, tmp_path / "link"):
+        with pytest.raises(mnn_torch.MNNError, match="holds the weights of"):
+            mnn_torch.save(nn.Sequential(model) if wrapped else model, place / "model.mnn.weight", (X,))
+    assert (folder / "model.mnn.weight").read_bytes() == before
