@@ -21,7 +21,7 @@ from .conditions import Condition, assumptions, input_sizes, watching
 from .emitters.recurrent import KERNELS
 from .emitters.spectrum import KEPT
 from .imports import copying
-from .internals import all_decompositions, replacing_kernels, violates_constraints
+from .internals import all_decompositions, depends_on_data, replacing_kernels, violates_constraints
 from .opaque import Call, recording
 from .registry import EMITTERS, REWRITES, SUBSTITUTES, by_position
 from .walk import users_line
@@ -66,7 +66,7 @@ def _explained() -> Iterator[None]:
         frames = [(x.filename, x.lineno, x.line) for x in traceback.extract_tb(cause.__traceback__)]
         advice = " A branch or a loop that depends on data must use torch.cond or torch.while_loop."
         where = f"\n  at {line}" if (line := users_line(frames)) else ""
-        raise MNNError(f"{error}{advice * ('data-dependent' in str(error))}{where}") from cause
+        raise MNNError(f"{error}{advice * depends_on_data(cause)}{where}") from cause
 
 
 def _export(module: Flattened, decisions: list[Condition]) -> ExportedProgram:

@@ -9,8 +9,9 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dynamo.exc import UserError, UserErrorType
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 
@@ -46,6 +47,14 @@ def violates_constraints(error: Exception) -> bool:
     return isinstance(error, ConstraintViolationError) or (
         isinstance(error, UserError) and error.error_type is UserErrorType.CONSTRAINT_VIOLATION
     )
+
+
+def depends_on_data(error: BaseException | None) -> bool:
+    """Whether this, or an error that led to it, says that Python asked for a value that a trace lacks."""
+    if error is None:
+        return False
+    kinds = GuardOnDataDependentSymNode, DataDependentOutputException
+    return isinstance(error, kinds) or depends_on_data(error.__cause__ or error.__context__)
 
 
 def schema(op: OpOverload) -> Any:

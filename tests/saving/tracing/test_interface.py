@@ -112,6 +112,17 @@ def test_a_branch_on_data_is_refused_with_its_line(tmp_path):
         mnn_torch.save(Function(lambda x: x if x.sum() > 0 else -x), tmp_path / "m.mnn", (torch.ones(2),))
 
 
+def test_other_failures_get_no_advice_on_branches(tmp_path):
+    def forward(x):
+        if torch.compiler.is_exporting():
+            raise ValueError("my data-dependent layer")
+        return x
+
+    with pytest.raises(mnn_torch.MNNError, match="my data-dependent layer") as error:
+        mnn_torch.save(Function(forward), tmp_path / "m.mnn", (torch.ones(2),))
+    assert "torch.cond" not in str(error.value)
+
+
 def test_state_is_refused_and_not_changed(tmp_path):
     module = Function(lambda x: x + module.count.add_(1))
     module.register_buffer("count", torch.zeros(1))
