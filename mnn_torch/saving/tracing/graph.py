@@ -58,6 +58,8 @@ class Job:
     subgraphs: list[SubGraphProto] = field(default_factory=list)
     reused: set[int] = field(default_factory=set)
     """The addresses of weights that many ops read."""
+    tagged_results: set[Wire] = field(default_factory=set)
+    """The outputs of imported models, which keep their tags as outputs of the file."""
     rounded: list[SavedWeight] = field(default_factory=list)
     gaps: dict[tuple[str, str], list[Place]] = field(default_factory=dict)
     """The ops that are needed but cannot be written, by what they are and their source line."""
@@ -163,12 +165,12 @@ class Graph:
         )
         return x.wire if as_it_is else self.plain(x, narrow=True)
 
-    def declare_channels_last(self, x: Value) -> None:
-        """If ``x`` is an input of the file that nothing has read yet, tag that NHWC."""
+    def declare(self, x: Value, layout: DataFormat) -> None:
+        """If ``x`` is an input of the file that nothing has read yet, give that this tag."""
         if x.source is None or x.order or x.shape != x.wire.shape or x.wire.step.op.type != OpType.Input:
             return
         if self.is_main and not any(x.wire in step.inputs for step in self.steps):
-            x.wire.layout = x.wire.step.op.main.dformat = NHWC
+            x.wire.layout = x.wire.step.op.main.dformat = layout
 
     def packed(self, x: Value) -> Wire:
         """A wire that is ``x`` in NC4HW4."""

@@ -97,8 +97,8 @@ def _copy(g: Builder, name: str, model: Model, inputs: list[Value]) -> list[Valu
     ids = {tensor: index for index, tensor in enumerate(net.tensor_name)}
     wires: dict[int, Wire] = {}
     for spec, x in zip(model.input_specs, inputs, strict=True):
-        if spec.layout == "NHWC":
-            g.declare_channels_last(x)
+        if spec.layout == "NHWC" or (spec.layout == "NC4HW4" and x.is_float):
+            g.declare(x, DataFormat[spec.layout])
         wire = g.exposed(x) if spec.layout != "NC4HW4" else g.packed(x)
         wire = g.tagged(g.converted(wire, x.dtype) if x.dtype in BYTES else wire, DataFormat[spec.layout])
         if (index := ids[spec.name]) in grids:
@@ -124,6 +124,7 @@ def _copy(g: Builder, name: str, model: Model, inputs: list[Value]) -> list[Valu
         wire = wires[ids[spec.name]]
         wire.shape, wire.layout = like.shape, DataFormat[spec.layout]
         wire.dtype = like.dtype if like.dtype in BYTES else stored_type(like.dtype)
+        g.job.tagged_results.add(wire)
         result = Value(like.shape, like.dtype, wire)
         if wire.is_packed and not wire.dtype.is_floating_point:
             result = replace(result, source=g.tagged(wire, NCHW))

@@ -55,6 +55,8 @@ def write_net(
 def _port(g: Builder, x: Value) -> Wire:
     if x.is_packed and x.wire.step.op.type == OpType.DetectionOutput:
         return x.wire  # It only shortens its result once it has run, which a later op would not see.
+    if x.is_packed and x.is_float and x.wire in g.job.tagged_results:
+        return x.wire
     if x.dtype.is_complex:
         raise MNNError("an output is complex, and MNN has no such type; return torch.view_as_real of it")
     wire = g.exposed(x)

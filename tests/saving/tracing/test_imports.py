@@ -11,10 +11,12 @@ import mnn_torch
 from mnn_torch import data
 from mnn_torch.checking.metrics import relative_error
 from mnn_torch.format import open_model
+from mnn_torch.format.schema import OpType
 from mnn_torch.format.weights import storage
 from tests import cases
 from tests.saving.tracing.saved import Function, in_mnn, op_types, save_and_match, tensors, write_unchecked
 from tests.support import corpus
+from tests.support.graphs import Graph
 
 
 def storages(path):
@@ -129,3 +131,25 @@ def test_float_preprocessing_before_an_int8_model(name, tmp_path):
     x = (torch.randint(256, (1, 3, 300, 333), dtype=torch.uint8),)
     mnn_torch.save(module, tmp_path / "m.mnn", x)
     assert torch.cosine_similarity(in_mnn(tmp_path / "m.mnn", x)[0], module(*x)) > 0.95
+
+
+@pytest.fixture
+def packed_model(tmp_path):
+    graph = Graph()
+    x = graph.input("x", (1, 3, 4, 5), "NC4HW4")
+    (tmp_path / "packed.mnn").write_bytes(graph.file(graph.op(OpType.TanH, None, x)))
+    return mnn_torch.load(tmp_path / "packed.mnn")
+
+
+@pytest.mark.parametrize(
+    ("forward", "tags"),
+    [
+        (lambda model, x: model(x), ["NC4HW4", "NC4HW4"]),
+        (lambda model, x: model(x * 2) * 2, ["NCHW", "NCHW"]),
+        (lambda model, x: (model(x), x.flatten().cumsum(0), x.argmax(1)), ["NC4HW4"] * 2 + ["NCHW"] * 2),
+    ],
+)
+def test_ports_that_belong_to_an_import_keep_its_tags(forward, tags, packed_model, tmp_path):
+    module = Function(lambda x: forward(packed_model, x), model=packed_model)
+    saved = mnn_torch.load(save_and_match(module, tmp_path, (torch.randn(1, 3, 4, 5),)))
+    assert [spec.layout for spec in (*saved.input_specs, *saved.output_specs)] == tags

@@ -14,6 +14,7 @@ from ....ops.layout import from_nchw, to_nchw
 from ....support.substitutes import substituting
 from ....support.tracing import exporting, is_static
 from ..builder import Builder
+from ..graph import NHWC
 from ..internals import untraced
 from ..opaque import whole
 from ..registry import substitutes
@@ -39,7 +40,7 @@ def image_process(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: t
 
 
 def _picture(g: Builder, x: Value) -> Value:
-    g.declare_channels_last(x)
+    g.declare(x, NHWC)
     return x
 
 
