@@ -145,10 +145,10 @@ def _widths(
     model: Model, network: Network, default: int, layers: Mapping[str, int | None]
 ) -> tuple[dict[Site, int], set[Site]]:
     """The bits of every layer, and the layers that were given theirs."""
-    sites = {network.net.oplists[site.position].name: site for site in network.sites}
-    sites |= {site.name: site for site in network.sites}
+    in_file = {network.net.oplists[site.position].name or site.name: site for site in network.sites}
+    sites = {site.name: site for site in network.sites} | in_file
     if unknown := [name for name in layers if name not in sites]:
-        known = ", ".join(site.name for site in network.sites[:5])
+        known = ", ".join(printable(name) for name in list(in_file)[:5])
         raise ValueError(
             f"no convolution or linear layer is named '{printable(unknown[0])}'; they begin {known}"
         )

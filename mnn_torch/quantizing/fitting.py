@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from ..format.weights import Codes
 from ..model.module import Model
 from ..ops.quantized.convolution import Int8Conv2d
+from ..saving.solver import Scheme, round_weights
 from .data import Sample
 from .network import Network, Run, Site, flat, untie
-from .solver import Scheme, round_weights
 from .survey import Use
 
 _WIDEST = 4608
@@ -125,9 +125,7 @@ def _fit(site: Site, layer: nn.Module, seen: _Moments, use: Use, scheme: Scheme)
     layer.get_parameter("bias").copy_(bias.flatten().float())
     if isinstance(layer, Int8Conv2d):
         layer.weight_scale.copy_(rounded.scale.flatten())
-    q, scale, offset = (flat(x.mT) for x in rounded)
-    codes = Codes(q.astype(np.int8), scale, offset, scheme.bits, not scheme.symmetric)
-    return Fit(codes, flat(bias), float(errors.flatten() @ use.harm))
+    return Fit(rounded.stored(scheme), flat(bias), float(errors.flatten() @ use.harm))
 
 
 def _damped(covariance: Tensor, seen: _Moments, depth: int) -> Tensor:

@@ -16,6 +16,7 @@ from ..graph.traits import Trait, has
 from ..model.module import Model
 from ..ops.quantized.convolution import Int8Conv2d
 from ..ops.quantized.rounding import Grid
+from ..saving.solver import Scheme
 from ..support.internals import tree_leaves
 from . import equalizing
 from .budget import FLOAT
@@ -26,7 +27,6 @@ from .network import Network, Site, has_weights, imported
 from .placement import Group, Placement
 from .ranges import choose_grid
 from .results import QuantizedLayer
-from .solver import Scheme
 from .survey import survey
 
 Stage = Callable[[str, int], Callable[[], None]]
@@ -220,7 +220,8 @@ class Quantizer:
             int8 = isinstance(model.get_submodule(site.name), Int8Conv2d)
             storage = "int8" if int8 else "float32" if width == FLOAT else f"int{width} weights"
             errors = (fits[site].harm if site in fits else 0.0) ** 0.5, harms[site] ** 0.5
-            layers[site] = QuantizedLayer(site.name, storage, site.module.weight.numel(), *errors)
+            name = self._op(site).name or site.name
+            layers[site] = QuantizedLayer(name, storage, site.module.weight.numel(), *errors)
         return layers
 
 

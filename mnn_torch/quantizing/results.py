@@ -17,6 +17,7 @@ class QuantizedLayer(NamedTuple):
     """A convolution or linear layer. Its errors estimate what it alone adds to the outputs' error."""
 
     name: str
+    """In the file, as ``summary`` and ``compare`` give it."""
     storage: str
     """Such as "int4 weights", or "int8" if it computes in int8."""
     weights: int

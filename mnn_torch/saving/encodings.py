@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..format.encode import encode_codes
 from ..format.schema import Blob, Convolution2D, DataType, Op, OpType
 from ..format.weights import (
     blob_array,
@@ -19,12 +20,25 @@ from ..format.weights import (
     weight_count,
 )
 from ..format.weights import storage as stored_as
+from .solver import Scheme, round_weights
 from .storage import Storage
 from .values import changed_values, fits_fp16
 
+_GRIDS = 8
 
-def store(op: Op, path: str, tensor: Tensor, storage: Storage, casts: Sequence[torch.dtype] = ()) -> Op:
-    """A copy of ``op`` with ``tensor`` in the field at ``path``. It shares every other array."""
+
+def store(
+    op: Op,
+    path: str,
+    tensor: Tensor,
+    storage: Storage,
+    casts: Sequence[torch.dtype] = (),
+    moment: Tensor | None = None,
+) -> Op:
+    """A copy of ``op`` with ``tensor`` in the field at ``path``. It shares every other array.
+
+    ``moment`` is the mean of x xᵀ over the inputs of a pointwise layer, to guide its rounding to few bits.
+    """
     op = holder = copy.copy(op)
     *parents, field = f"main.{path}".rstrip(".").split(".")
     for parent in parents:
@@ -32,7 +46,7 @@ def store(op: Op, path: str, tensor: Tensor, storage: Storage, casts: Sequence[t
         holder = getattr(holder, parent)
     old = getattr(holder, field)
     if isinstance(holder, Convolution2D) and field == "weight":
-        op.main = _convolution(op.type, holder, tensor, storage, casts)
+        op.main = _convolution(op.type, holder, tensor, storage, casts, moment)
     elif isinstance(old, Blob):
         setattr(holder, field, _blob(old, tensor, storage if op.type == OpType.Const else None, casts))
     elif (values := changed_values(old, tensor, casts)) is not None:
@@ -41,7 +55,12 @@ def store(op: Op, path: str, tensor: Tensor, storage: Storage, casts: Sequence[t
 
 
 def _convolution(
-    kind: OpType, p: Convolution2D, tensor: Tensor, storage: Storage, casts: Sequence[torch.dtype]
+    kind: OpType,
+    p: Convolution2D,
+    tensor: Tensor,
+    storage: Storage,
+    casts: Sequence[torch.dtype],
+    moment: Tensor | None,
 ) -> Convolution2D:
     same_size = weight_count(p) == tensor.numel()
     values = conv_weight(p) if same_size else np.empty(0)
@@ -60,6 +79,12 @@ def _convolution(
     if storage == "fp16" and not fits_fp16(values):
         storage = "float32"
     plain = p if in_int8 else replace(p, quan_parameter=None)
+    if moment is not None and isinstance(storage, int) and not in_int8:
+        ideal = torch.tensor(values, dtype=torch.float32, device="cpu").view(1, -1, len(moment)).mT
+        scheme, finest = Scheme(storage, False), (ideal.abs().amax(1) * 2**-20).clamp(min=1e-30)
+        rounded, errors = round_weights(ideal, [moment.double()[None]], scheme, finest, _GRIDS)
+        if errors.isfinite().all():
+            return encode_codes(plain, rounded.stored(scheme))
     return encode_conv(plain, values, own if storage == "original" else storage or "float32", search=True)
 
 

@@ -31,8 +31,10 @@ from .values import changed_values
 from .widths import widths, with_cast_scales, with_count, with_wider_reshapes, with_widths
 
 
-def updated_net(model: Model, resized: set[str], storages: Storages) -> Net:
-    """The model's file with its current weights."""
+def updated_net(
+    model: Model, resized: set[str], storages: Storages, moments: Mapping[str, Tensor] | None = None
+) -> Net:
+    """The model's file with its current weights. ``moments`` are from ``input_moments``."""
     source = model.source.net
     graphs = uses_by_graph(source)
     chains = chains_by_origin(graphs.values())
@@ -51,7 +53,9 @@ def updated_net(model: Model, resized: set[str], storages: Storages) -> Net:
             else:
                 is_resized = (name.rpartition(".")[0] or name) in resized
                 op = graphs[graph].ops[position]
-                changes = {position: updated_op(model, op, weights, described[graph], storage, is_resized)}
+                moment = (moments or {}).get(f"{name.rpartition('.')[0]}.weight")
+                op = updated_op(model, op, weights, described[graph], storage, is_resized, moment)
+                changes = {position: op}
         except MNNError as error:
             raise MNNError(f"layer '{name.removesuffix('.weight')}': {error}") from error
         for changed, op in changes.items():
@@ -98,6 +102,7 @@ def updated_op(
     described: Mapping[int, TensorDescribe],
     storage: Storage,
     resized: bool,
+    moment: Tensor | None = None,
 ) -> Op:
     """``op`` with these weights of one layer. ``described`` is its graph's table of tensors."""
     layer, tensors = weights[0].owner, _tensors(weights)
@@ -118,7 +123,7 @@ def updated_op(
     elif resized:
         op = with_count(op, weights[0].held.shape)
     for field, tensor in tensors.items():
-        op = store(op, field, tensor, storage, model._casts)
+        op = store(op, field, tensor, storage, model._casts, moment)
     return op
 
 

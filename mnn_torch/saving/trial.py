@@ -20,7 +20,7 @@ FAILURES = (MNNError, RuntimeError, ValueError, IndexError, ArithmeticError, Mem
 _LARGEST_SIZE, _LARGEST_SHAPE, _MOST_CALLS = 4096, 2**24, 500_000
 
 
-class _Bounded(TorchFunctionMode):
+class Bounded(TorchFunctionMode):
     """Stops a run that reads a large size out of a tensor, or that a loop keeps going."""
 
     calls = 0
@@ -49,6 +49,6 @@ def suitable_inputs(model: Model) -> tuple[tuple[Tensor, ...], list[Tensor]] | N
     drawn = model.example_inputs()
     neutral = tuple(torch.ones_like(x) if x.numel() == 1 else x for x in drawn)
     for inputs in (drawn, neutral)[: 1 + any(x.numel() == 1 and x.is_floating_point() for x in drawn)]:
-        with contextlib.suppress(*FAILURES), _Bounded():
+        with contextlib.suppress(*FAILURES), Bounded():
             return inputs, outputs_of(model, inputs)
     return None

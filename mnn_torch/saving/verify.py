@@ -53,7 +53,7 @@ def verify(
             f"the file would have {len(saved.output_specs)} outputs, not {len(model.output_specs)}"
         )
     _check_constants(model, saved, bool(resized))
-    _decode_on_use(saved)
+    decode_on_use(saved)
     ops, current = ops_by_graph(saved.source.net), {weight.name: weight for weight in weights_of(model)}
     rounded = []
     for weight in weights_of(saved):
@@ -127,7 +127,8 @@ class _Decoded(nn.Module):
         return torch.from_numpy(conv_weight(self.record).reshape(self.shape)).to(empty)
 
 
-def _decode_on_use(saved: Model) -> None:
+def decode_on_use(saved: Model) -> None:
+    """Make a model from :func:`reopened` runnable."""
     ops = ops_by_graph(saved.source.net)
     for weight in [weight for weight in weights_of(saved) if is_left_out(weight.held)]:
         decoded = _Decoded(ops[weight.origin.graph][weight.origin.op].main, weight.held.shape)

@@ -196,11 +196,12 @@ def test_an_error_that_int8_cannot_meet_leaves_layers_in_float(converted, tmp_pa
 def test_the_report_finds_the_layer_that_was_hurt(converted, tmp_path):
     network, source = converted(Mobile)
     model = mnn_torch.load(source)
-    hurt = [name for name, layer in model.named_children() if isinstance(layer, nn.Conv2d)][3]
+    hurt = layers_of(source)[3].name
     result, path = saved(model, tmp_path, weights=8, activations=None, layers={hurt: 2})
     found, error = report(result), distance(in_mnn(path, result, TEST), in_torch(network, TEST))
     assert (found.given, found.fitted, found.held_out) == (32, 28, 4)
     assert found.worst(1)[0].name == hurt
+    assert [x.name for x in found.layers] == [op.name for op in layers_of(source)]
     assert found.error == pytest.approx(error, rel=0.3)
     assert error / 2 < found.worst(1)[0].error < 2 * error  # An estimate, before later layers make up for it.
     assert hurt in str(found).splitlines()[5]

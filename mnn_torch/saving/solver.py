@@ -10,10 +10,12 @@ Everything here is on the CPU, and laid out as (groups, weights of a filter, fil
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..format.scales import candidate_ends
+from ..format.weights import Codes
 
 _CANDIDATES = 96
 _WORK = 2**29
@@ -46,16 +48,21 @@ class Rounded(NamedTuple):
         blocks = self.codes.unflatten(1, (self.scale.shape[1], -1))
         return (blocks * self.scale[:, :, None] + self.offset[:, :, None]).flatten(1, 2)
 
+    def stored(self, scheme: Scheme) -> Codes:
+        q, scale, offset = (x.mT.flatten().numpy() for x in self)
+        return Codes(q.astype(np.int8), scale, offset, scheme.bits, not scheme.symmetric)
+
 
 def round_weights(
-    ideal: Tensor, covariances: Sequence[Tensor], scheme: Scheme, finest: Tensor
+    ideal: Tensor, covariances: Sequence[Tensor], scheme: Scheme, finest: Tensor, grids: int = _CANDIDATES
 ) -> tuple[Rounded, Tensor]:
     """The rounded weights, and each filter's squared error. No scale is smaller than its filter's ``finest``.
 
-    ``covariances`` are positive definite doubles, for consecutive parts of the inputs.
+    ``covariances`` are positive definite doubles, for consecutive parts of the inputs. At most ``grids``
+    are tried for each filter.
     """
     if len(covariances) == 1:
-        return _round(ideal, covariances[0], scheme, finest)
+        return _round(ideal, covariances[0], scheme, finest, grids)
     # The parts share their grids, so those are chosen first.
     energy = torch.cat([part.diagonal(0, 1, 2) for part in covariances], 1)
     scale, offset = _grids(ideal, (energy / energy.mean(1, True)).float(), scheme, finest, 1)
@@ -77,7 +84,9 @@ def _compensation(covariance: Tensor) -> tuple[Tensor, Tensor]:
     return rising.flip(0), (factor / factor.diagonal(0, 1, 2)[:, None]).triu(1).mT.float()
 
 
-def _round(ideal: Tensor, covariance: Tensor, scheme: Scheme, finest: Tensor) -> tuple[Rounded, Tensor]:
+def _round(
+    ideal: Tensor, covariance: Tensor, scheme: Scheme, finest: Tensor, grids: int
+) -> tuple[Rounded, Tensor]:
     groups, depth, filters = ideal.shape
     blocks = torch.arange(depth, device="cpu") // (depth // scheme.blocks)
     unit = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
@@ -90,7 +99,7 @@ def _round(ideal: Tensor, covariance: Tensor, scheme: Scheme, finest: Tensor) ->
         difference = rounded.weights() - wanted
         return ((hessian @ difference) * difference).sum(1)
 
-    tries = max(1, min(_CANDIDATES, _WORK // (ideal.numel() * max(depth, 128))))
+    tries = max(1, min(grids, _WORK // (ideal.numel() * max(depth, 128))))
     scale, offset = _grids(ideal, hessian.diagonal(0, 1, 2), scheme, finest, tries)
     repeated = ideal.repeat(1, 1, tries)
     found = _sweep(repeated, torch.zeros_like(repeated), ahead, order, blocks, scale, offset, scheme)
