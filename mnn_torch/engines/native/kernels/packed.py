@@ -128,14 +128,13 @@ def _runs(k: Routine, count: int, size: int) -> Iterator[tuple[Index, int]]:
         yield Index(count // size), count % size
 
 
+def _operands(k: Routine) -> list[Buffer]:
+    """The codes and scales as bytes, then the bias, the input and the output."""
+    return [k.buffer(torch.uint8), k.buffer(torch.uint8), k.buffer(), k.buffer(), k.buffer()]
+
+
 def _few_tokens(k: Routine, e: Encoding, biased: bool) -> None:
-    codes, scales, bias, x, out = (
-        k.buffer(torch.uint8),
-        k.buffer(torch.uint8),
-        k.buffer(),
-        k.buffer(),
-        k.buffer(),
-    )
+    codes, scales, bias, x, out = _operands(k)
     rows, tokens = k.count(_ROWS), k.count(1)
     lanes, fields, words = k.target.lanes, 32 // e.bits, e.code_bytes // 4
     span, stride = lanes * fields, lanes * (fields + 2)
@@ -203,13 +202,7 @@ def _scaled(
 
 
 def _many_tokens(k: Routine, e: Encoding, biased: bool) -> None:
-    codes, scales, bias, x, out = (
-        k.buffer(torch.uint8),
-        k.buffer(torch.uint8),
-        k.buffer(),
-        k.buffer(),
-        k.buffer(),
-    )
+    codes, scales, bias, x, out = _operands(k)
     lanes, height = k.target.lanes, _tile_tokens(k.target)
     width = _PANEL_VECTORS * lanes
     rows, tokens, scratch = k.count(width), k.count(height), k.buffer()
