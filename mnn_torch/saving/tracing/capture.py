@@ -24,6 +24,7 @@ from .imports import copying
 from .internals import all_decompositions, depends_on_data, replacing_kernels, violates_constraints
 from .opaque import Call, recording
 from .registry import EMITTERS, REWRITES, SUBSTITUTES, by_position
+from .rows import drop_unread_rows
 from .walk import users_line
 
 torch_decompositions = functools.cache(all_decompositions)
@@ -49,6 +50,7 @@ def capture(module: Flattened, copied: Mapping[str, Model]) -> Capture:
         with replacing_kernels(KERNELS):
             program = _export(module, decisions)
         program = program.run_decompositions(_decompositions())
+    drop_unread_rows(program.graph)
     for output in program.graph_signature.output_specs:
         if output.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
             name = str(output.target).removeprefix("module.")

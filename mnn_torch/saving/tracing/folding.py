@@ -1,8 +1,9 @@
 """Folding scales, shifts and activations into the op before them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +13,29 @@ from ...format.schema import BinaryOp, BinaryOpOperation, Convolution2D, LayerNo
 from .builder import Builder
 from .graph import to_array
 from .registry import aten
-from .values import Value, without_repeats
+from .values import Value, Wire, constant, without_repeats
+
+
+class Product(NamedTuple):
+    """The note on a MatMul."""
+
+    left: Value
+    right: Value
+
+
+class Multiple(NamedTuple):
+    """The note on a product with a number that a convolution after it can take over."""
+
+    source: Wire
+    factor: float
 
 
 def scaled(g: Builder, x: Value, scale: Tensor | None, shift: Tensor | None) -> Value | None:
     """``x * scale + shift`` in the op that gives ``x``, or else in NC4HW4, if either can be."""
     if x.source is not None and isinstance(x.wire.step.op.main, LayerNorm):
         return _with_gains(g, x, scale, shift)
+    if shift is None and scale is not None and (product := scaled_product(g, x, scale)):
+        return product
     if x.source is None or not x.wire.is_packed or not x.is_float:
         return None
     a, b = (_per_channel(x, torch.tensor(own) if t is None else t) for t, own in ((scale, 1.0), (shift, 0.0)))
@@ -33,6 +50,37 @@ def scaled(g: Builder, x: Value, scale: Tensor | None, shift: Tensor | None) -> 
     if (a == a[0]).all() and (b == b[0]).all() and (scale is None or shift is None):
         return None
     return g.in_place(OpType.Scale, Scale(channels=len(a), scale_data=a, bias_data=b), x)
+
+
+def scaled_product(g: Builder, x: Value, scale: Tensor) -> Value | None:
+    """A matrix product times one number, in the weights of a layer that gives an operand, as in attention."""
+    if x.source is None or not isinstance(note := x.wire.step.note, Product) or not _is_own(x):
+        return None
+    for i, operand in enumerate(note if x.is_float and scale.numel() == 1 and scale.ndim <= x.rank else ()):
+        is_layer = operand.source is not None and _open_convolution(operand) is not None
+        if is_layer and (folded := scaled(g, operand, scale.reshape(()), None)):
+            inputs = list(x.wire.step.inputs)
+            inputs[i] = g.plain(folded)
+            return _again(g, x, x.wire.step.op.main, inputs)
+    return None
+
+
+def times(g: Builder, x: Value, factor: float) -> Value:
+    """``x * factor``, which costs nothing if only convolutions read it."""
+    y = g.binary("MUL", x, factor)
+    if x.source is not None and y.wire.is_packed and y.wire.step.inputs[0] is x.wire:
+        y.wire.step.note = Multiple(x.wire, factor)
+    return y
+
+
+def with_factor(g: Builder, x: Value, weight: Value) -> tuple[Value, Value]:
+    """A convolution's input and weights, after those have taken over what :func:`times` did to the input."""
+    note = x.wire.step.note if x.source else None
+    if not isinstance(note, Multiple) or x.wire.grid is not None or weight.const is None:
+        return x, weight
+    if g.job.encodings.holds(to_array(weight.const).reshape(-1)):
+        return x, weight
+    return replace(x, source=note.source), constant(weight.const.float() * note.factor)
 
 
 def as_rms_norm(g: Builder, x: Any) -> Value | None:
@@ -116,11 +164,11 @@ def _open_convolution(x: Value) -> Convolution2D | None:
     return None if p.common is None or p.common.relu or p.common.relu6 else p
 
 
-def _again(g: Builder, x: Value, table: Any) -> Value:
+def _again(g: Builder, x: Value, table: Any, inputs: Sequence[Wire] = ()) -> Value:
     """The op that gives ``x`` with other settings. The first one is dropped if nothing else needs it."""
     wire = x.wire
     step = g.step(
-        replace(wire.step.op, main=table), wire.step.inputs, [(wire.shape, wire.dtype, wire.layout)]
+        replace(wire.step.op, main=table), inputs or wire.step.inputs, [(wire.shape, wire.dtype, wire.layout)]
     )
     step.place = wire.step.place
     return replace(x, source=step.outputs[0])

@@ -55,7 +55,7 @@ class Walk:
                 values[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
                 values[node] = self._call(g, node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
-            readers = sum(not isinstance(user.meta.get("val"), _NUMBERS | None) for user in node.users)
+            readers = sum(map(_reads_elements, node.users))
             if readers > 1 and isinstance(values[node], Value):
                 for part in values[node].parts or [values[node]]:
                     if part.source is not None:
@@ -162,6 +162,10 @@ def describe(g: Builder, traced: Any) -> Any:
     if isinstance(traced, Tensor):
         return Value(tuple(map(g.sizes.of, traced.shape)), traced.dtype)
     return g.sizes.of(traced)
+
+
+def _reads_elements(node: fx.Node) -> bool:
+    return node.op == "output" or not isinstance(node.meta.get("val"), _NUMBERS | None)
 
 
 def _is_random(op: OpOverload) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import mnn_torch
 from mnn_torch.format import open_model
 from tests.saving.tracing.saved import Function, assert_matches, in_mnn, op_types, write_unchecked
 
@@ -76,6 +77,50 @@ def test_exact_gelu_stays_exact(count, tmp_path):
     x = torch.cat([torch.linspace(-9, 9, count - 4), torch.tensor([-1e30, -50, 50, 1e30])])
     (y,) = in_mnn(write_unchecked(nn.GELU(), tmp_path / "m.mnn", (x,)), (x,))
     torch.testing.assert_close(y, F.gelu(x.double()).float(), rtol=3e-7, atol=5e-7)
+
+
+@pytest.mark.parametrize("reads_all", [False, True])
+def test_the_layers_around_a_large_gelu_take_over_its_factors(reads_all, written):
+    first, second = nn.Linear(6, 256), nn.Linear(256, 5)
+
+    def forward(x):
+        after = F.gelu(before := first(x))
+        return second(after), *([before, after] if reads_all else [])
+
+    kinds = written(Function(forward, a=first, b=second), (3 * torch.randn(256, 6),), tolerance=2e-6)
+    assert kinds["BinaryOp"] + kinds["UnaryOp"] == (12 if reads_all else 10)
+
+
+@pytest.mark.parametrize("scale", [lambda x: x * 0.3, lambda x: x / 3])
+@pytest.mark.parametrize("reads_both", [False, True])
+def test_the_scale_of_attention_goes_into_weights_that_nothing_else_reads(scale, reads_both, written):
+    first, second = nn.Linear(6, 8), nn.Linear(6, 8)
+
+    def forward(x):
+        q, k = (layer(x).view(2, 5, 2, 4).transpose(1, 2) for layer in (first, second))
+        return scale(q @ k.mT).softmax(-1), *([q, k] if reads_both else [])
+
+    kinds = written(Function(forward, a=first, b=second), (torch.randn(2, 5, 6),))
+    assert kinds.get("BinaryOp", 0) == reads_both
+
+
+@pytest.mark.parametrize("index", [0, 2, -1])
+@pytest.mark.parametrize("reads_all", [False, True])
+def test_layers_compute_only_the_row_that_is_read(index, reads_all, written, tmp_path):
+    layers = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6))
+
+    def forward(x):
+        y = x.cumsum(1) * x[:, :1] + x[0]
+        y = y + layers(y)
+        return y[:, index], *([y] if reads_all else [])
+
+    module, inputs = Function(forward, layers=layers), [(torch.randn(*n, 6),) for n in ((2, 5), (3, 7))]
+    written(module, *inputs, shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    saved, rows = mnn_torch.load(tmp_path / "m.mnn", batching="graph"), []
+    for layer in (x for x in saved.modules() if isinstance(x, nn.Conv2d | nn.Linear)):
+        layer.register_forward_hook(lambda _, x, y: rows.append(len(y)))
+    saved(*inputs[1])
+    assert rows == [21 if reads_all else 3] * 2
 
 
 def test_transposes_around_a_linear_layer_cancel(written):

@@ -7,17 +7,17 @@ import torch
 
 from ....format.schema import ELU, OpType, PRelu, Relu, Relu6
 from ..builder import Builder
-from ..folding import activated
+from ..folding import activated, times
 from ..graph import to_array
 from ..registry import aten, emits
 from ..values import Value, is_fixed
-from .elementwise import operands
+from .elementwise import mul, operands
 
 _LARGEST = torch.finfo(torch.float32).max
 _LARGE, _USUAL_FREE_SIZE = 2**16, 16
-_GELU_UNIT = 0.22425549
-_GELU_FACTORS = ((1.9878086, 0.68257617), (0.49398879, 2.3760247), (-0.62726846, 0.19262531))
-"""The logit of the normal distribution as a polynomial, fitted to keep GELU within 7e-8 on the whole line."""
+_GELU_UNIT = 0.0660474847
+_GELU_TERMS = (0.830521821, -3.03716847, -2.62526453, -5.18870961)
+"""A polynomial for ``log(erfc(|x| / sqrt(2)))``, fitted to keep GELU within 1.5e-7 on the whole line."""
 
 
 @emits(aten.relu.default)
@@ -73,11 +73,13 @@ def gelu(g: Builder, x: Value, approximate: str) -> Value:
         return g.unary("GELU", x)
     if math.prod(size if is_fixed(size) else _USUAL_FREE_SIZE for size in x.shape) < _LARGE:
         return g.unary("GELU_STANDARD", x)
-    logit = g.binary("MUL", x, _GELU_UNIT)
-    square = g.binary("MUL", logit, logit)
-    for centre, least in _GELU_FACTORS:
-        logit = g.binary("MUL", logit, g.binary("ADD", g.binary("SquaredDifference", square, centre), least))
-    return g.binary("MUL", x, g.unary("SIGMOID", logit))
+    # It is (x + |x| erf(|x| / sqrt(2))) / 2. Layers on either side take over the first and the last factor.
+    x = mul(g, x, _GELU_UNIT)
+    size, (a, b, c, d) = g.unary("ABS", x), _GELU_TERMS
+    y = g.binary("SquaredDifference", g.binary("SquaredDifference", size, a), b)
+    y = g.binary("SquaredDifference", g.binary("MUL", y, size), c)
+    minus_erf = g.unary("EXPM1", g.binary("MUL", g.binary("SUB", d, y), size))
+    return times(g, g.binary("SUB", x, g.binary("MUL", size, minus_erf)), 0.5 / _GELU_UNIT)
 
 
 @emits(aten.hardsigmoid.default)

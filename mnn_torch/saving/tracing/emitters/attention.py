@@ -41,12 +41,14 @@ def attention(
     default = q.shape[-1] ** -0.5
     if _fuses(q, k, v, mask):
         y = _fused(g, mul(g, q, (scale or default) / default), k, v, mask)
-    else:
-        if grouped:
-            k, v = (_repeated(g, x, q.shape[-3]) for x in (k, v))
-        keys = g.permute(k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
-        scores = matmul(g, mul(g, q, default if scale is None else scale), keys)
-        y = matmul(g, softmax(g, scores if mask is None else g.binary("ADD", scores, mask), -1), v)
+        if seen is not None:
+            y = g.binary("MUL", y, g.permute(g.with_rank(seen, 4), _SWAP_HEADS))
+        return g.permute(y, _SWAP_HEADS)
+    if grouped:
+        k, v = (_repeated(g, x, q.shape[-3]) for x in (k, v))
+    keys = g.permute(k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
+    scores = matmul(g, mul(g, q, default if scale is None else scale), keys)
+    y = matmul(g, softmax(g, scores if mask is None else g.binary("ADD", scores, mask), -1), v)
     return y if seen is None else g.binary("MUL", y, seen)
 
 
@@ -61,13 +63,14 @@ def _fuses(q: Value, k: Value, v: Value, mask: Value | None) -> bool:
 
 
 def _fused(g: Builder, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
+    """MNN's op. Its result has the heads after the positions."""
     _, heads, length, size = q.shape
     # Without a mask, MNN hides the future.
     mask = g.expand(mask or g.value(0, q.dtype), (1, 1, length, length))
     operands = [g.permute(x, _SWAP_HEADS) for x in (q, k, v)]
     like = Value((1, length, heads * size), q.dtype)
     y = g.op(OpType.Attention, AttentionParam(kv_cache=False), *operands, mask, like=like)
-    return g.permute(g.reshape(y, (1, length, heads, size)), _SWAP_HEADS)
+    return g.reshape(y, (1, length, heads, size))
 
 
 def _repeated(g: Builder, x: Value, heads: int) -> Value:

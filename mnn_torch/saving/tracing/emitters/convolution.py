@@ -9,6 +9,7 @@ import torch
 from ....format.errors import MNNError
 from ....format.schema import Convolution2D, Convolution2DCommon, Convolution3D, Convolution3DCommon, OpType
 from ..builder import Builder
+from ..folding import with_factor
 from ..graph import to_array
 from ..registry import aten, emits
 from ..sizes import floor_divide
@@ -77,7 +78,7 @@ def convolution(
     shape = g.out.shape
     if count == 1:
         x, weight, shape = g.as_image(x), g.as_image(weight), (*shape, 1)
-    return convolve(g, x, weight, bias, window, shape)
+    return convolve(g, *with_factor(g, x, weight), bias, window, shape)
 
 
 def convolve(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..builder import Builder
-from ..folding import as_rms_norm, scaled
+from ..folding import as_rms_norm, scaled, scaled_product
 from ..registry import aten, emits, prims, rewrites
 from ..values import Unsupported, Value, stored_type
 
@@ -107,6 +107,8 @@ def div(g: Builder, a: Any, b: Any, rounding: str | None = None) -> Value:
     a, b = operands(g, a, b)
     if rounding == "floor" and not a.is_float:
         return g.binary("FLOORDIV", a, b)
+    if rounding is None and b.const is not None and (product := scaled_product(g, a, 1 / b.const)):
+        return product
     quotient = g.binary("REALDIV", a, b)  # On integers it truncates.
     return (
         quotient

@@ -7,6 +7,7 @@ import torch
 
 from ....format.schema import MatMul, OpType
 from ..builder import Builder
+from ..folding import Product, with_factor
 from ..registry import aten, emits
 from ..values import Unsupported, Value, broadcast_shape, constant
 from .convolution import Window, convolve
@@ -41,9 +42,9 @@ def matmul(g: Builder, a: Value, b: Value) -> Value:
     (a, flips_a), (b, flips_b) = _untransposed(g, a), _untransposed(g, b)
     sizes = a.shape[-1 if flips_a else -2], b.shape[-2 if flips_b else -1]
     like = Value((*broadcast_shape(a.shape[:-2], b.shape[:-2]), *sizes), a.dtype)
-    return g.reshape(
-        g.op(OpType.MatMul, MatMul(transpose_a=flips_a, transpose_b=flips_b), a, b, like=like), shape
-    )
+    y = g.op(OpType.MatMul, MatMul(transpose_a=flips_a, transpose_b=flips_b), a, b, like=like)
+    y.wire.step.note = Product(a, b)
+    return g.reshape(y, shape)
 
 
 @emits(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
@@ -63,6 +64,7 @@ def grouped_matmul(
 
 
 def _as_convolution(g: Builder, x: Value, weight: Value) -> Value:
+    x, weight = with_factor(g, x, weight)
     channels_last = (0, *range(2, x.rank), 1)
     if x.order == channels_last and x.rank <= 4 and x.wire.is_packed:
         image = g.unpermuted(x)
