@@ -22,5 +22,5 @@ def check_sources(path: Path, module: nn.Module) -> None:
             if any(target.samefile(side) for target in targets):
                 raise MNNError(
                     f"that would overwrite {printable(str(side), 1000)}, which holds the weights of "
-                    f"{printable(source, 1000)}; choose another path"
+                    f"{printable(str(source), 1000)}; choose another path"
                 )

@@ -21,7 +21,7 @@ from ...format.schema import (
     UnaryOp,
     UnaryOpOperation,
 )
-from .graph import NC4HW4, NCHW, Graph
+from .graph import NC4HW4, NCHW, Graph, to_array
 from .sizes import as_size, floor_divide
 from .values import (
     BYTES,
@@ -128,7 +128,12 @@ class Builder(Graph):
         if is_known and math.prod(shape) <= max(LARGEST_FOLDED, a.numel, b.numel):
             return constant(_FOLDED[name](a.const, b.const))
         neutral = {"ADD": 0, "SUB": 0, "MUL": 1, "REALDIV": 1}.get(name)
-        if neutral is not None and b.const is not None and a.shape == shape and (b.const == neutral).all():
+        if (
+            neutral is not None
+            and b.elements is not None
+            and a.shape == shape
+            and (b.elements == neutral).all()
+        ):
             return a
         order = a.order or b.order
         if (
@@ -161,8 +166,8 @@ class Builder(Graph):
         dtype = (a if isinstance(a, Value) else b).dtype
         operands = [condition, self.value(a, dtype), self.value(b, dtype)]
         shape = broadcast_shape(*(x.shape for x in operands))
-        if condition.const is not None and (condition.const.all() or not condition.const.any()):
-            return self.expand(operands[1 if condition.const.all() else 2], shape)
+        if (known := condition.elements) is not None and (known.all() or not known.any()):
+            return self.expand(operands[1 if known.all() else 2], shape)
         test, first, second = (x.const for x in operands)
         if test is not None and first is not None and second is not None:
             return constant(torch.where(test, first, second))
@@ -190,7 +195,11 @@ class Builder(Graph):
             return constant(x.const.expand(shape))
         # The op broadcasts both ways, so a size that stays needs no arithmetic.
         wanted = [1 if size == own else size for size, own in zip(shape, x.shape, strict=True)]
-        return self.op(OpType.BroadcastTo, None, x, self.sizes.vector(wanted), like=Value(shape, x.dtype))
+        y = self.op(OpType.BroadcastTo, None, x, self.sizes.vector(wanted), like=Value(shape, x.dtype))
+        # A cast among floats or among integers keeps the wire, so the note holds what the file does.
+        if x.elements is not None:
+            y.wire.step.note = torch.from_numpy(to_array(without_repeats(x.elements)))
+        return y
 
     def arange(self, stop: Size) -> Value:
         if is_fixed(stop):

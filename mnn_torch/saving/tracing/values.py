@@ -101,6 +101,12 @@ class Value:
         wire = self.source
         return wire is not None and wire.is_packed and self.order is None and wire.shape == self.shape
 
+    @property
+    def elements(self) -> Tensor | None:
+        """The numbers that occur in it, if it is a constant or one that is repeated to free sizes."""
+        note = self.source and self.source.step.note
+        return note if isinstance(note, Tensor) else self.const
+
     def axis(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 

@@ -123,6 +123,16 @@ def test_layers_compute_only_the_row_that_is_read(index, reads_all, written, tmp
     assert rows == [21 if reads_all else 3] * 2
 
 
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_a_mask_that_hides_nothing_is_dropped_at_free_sizes(hidden, written):
+    def forward(x):
+        visible = (torch.arange(4) >= hidden).expand(x.shape[0], 4)
+        return (x + torch.where(visible, 0.0, -1e9)).softmax(-1)
+
+    kinds = written(Function(forward), (torch.randn(2, 4),), (torch.randn(3, 4),), shapes=({0: Dim.AUTO},))
+    assert ("BinaryOp" in kinds) == hidden
+
+
 def test_transposes_around_a_linear_layer_cancel(written):
     conv, linear = nn.Conv2d(3, 5, 1), nn.Linear(5, 6)
     module = Function(
