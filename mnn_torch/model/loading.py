@@ -77,6 +77,8 @@ def load(
     programs = [module for module in model.modules() if isinstance(module, Program)]
     narrowed = dtype is not None and dtype.itemsize < 4  # Then only the file holds the exact weights.
     model.source.omit([] if narrowed else [x for program in programs for x in program.origins.values()])
+    if device is None and dtype is None:
+        return model
     with torch.inference_mode(False):
         return model.to(device=device, dtype=dtype)
 

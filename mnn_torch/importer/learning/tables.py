@@ -1,8 +1,10 @@
 """Arrays that follow a rule, which training would have destroyed. Large ones are judged by a sample."""
 
+import functools
+
 import numpy as np
 
-_LINES, _LENGTH, _LONGEST = 9, 256, 2**20
+_LINES, _SHORTEST, _LENGTH, _LONGEST = 9, 8, 256, 2**20
 
 
 def is_table(values: np.ndarray) -> bool:
@@ -17,7 +19,8 @@ def is_table(values: np.ndarray) -> bool:
     if x.ndim == 1:
         return len(x) <= _LONGEST and _is_curve(x.astype(np.float64))
     rows = x.reshape(len(x), -1)
-    return _only_selects(rows) or any(_are_waves(_sample(m)) or _are_bands(m) for m in (rows, rows.T))
+    long = [m for m in (rows, rows.T) if m.shape[1] >= _SHORTEST]
+    return _only_selects(rows) or any(_are_waves(m[_spread(len(m)), :_LENGTH]) or _are_bands(m) for m in long)
 
 
 def is_filter(weight: np.ndarray) -> bool:
@@ -58,27 +61,31 @@ def _is_curve(x: np.ndarray) -> bool:
     return bool(varied and ((one_way and count >= 10) or mirrored or _are_waves(x[None, :_LENGTH])))
 
 
-def _sample(rows: np.ndarray) -> np.ndarray:
-    picked = np.unique(np.linspace(0, len(rows) - 1, _LINES).astype(int))
-    return rows[picked, :_LENGTH].astype(np.float64)
+@functools.lru_cache
+def _spread(count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, _LINES).astype(int))
 
 
 @np.errstate(all="ignore")
 def _are_waves(lines: np.ndarray) -> bool:
     """In a sinusoid, a ramp or a geometric series, a number's neighbours sum to a fixed multiple of it."""
-    if lines.shape[1] < 8:
-        return False
+    lines = lines.astype(np.float64)
     before, middle, after = lines[:, :-2], lines[:, 1:-1], lines[:, 2:]
     ratios = np.sort((before + after) / middle, axis=1)  # NaN comes last.
-    multiple = np.take_along_axis(ratios, (~np.isnan(ratios)).sum(1, keepdims=True) // 2, 1)
+    multiple = ratios[np.arange(len(ratios)), (ratios == ratios).sum(1) // 2, None]
     change = np.abs(middle - before) + np.abs(after - middle)
-    fits = (np.abs(before + after - multiple * middle) < 0.02 * change).mean(1)
-    return bool((fits >= 0.8).mean() >= 0.4)
+    fits = (np.abs(before + after - multiple * middle) < 0.02 * change).sum(1) / middle.shape[1]
+    return bool(np.count_nonzero(fits >= 0.8) / len(fits) >= 0.4)
+
+
+def _has_negative(row: np.ndarray) -> bool:
+    """Learned weights show one among the first few, which Python finds sooner than NumPy starts."""
+    return any(x < 0 for x in row[:8].tolist()) or bool((row < 0).any())
 
 
 def _only_selects(rows: np.ndarray) -> bool:
     """Whether all that is not zero is one positive number."""
-    if (rows[0] < 0).any() or len(np.unique(rows[0])) > 2:
+    if _has_negative(rows[0]) or len(np.unique(rows[0])) > 2:
         return False
     top = rows.max()
     return bool(top > 0 and ((rows == top) | (rows == 0)).all())
@@ -86,7 +93,7 @@ def _only_selects(rows: np.ndarray) -> bool:
 
 def _are_bands(rows: np.ndarray) -> bool:
     """Whether each row is one positive stretch, further along than the last, as in a mel filter bank."""
-    if rows.shape[1] < 8 or (rows[0] < 0).any() or (rows < 0).any():
+    if _has_negative(rows[0]) or (rows < 0).any():
         return False
     filled = rows > 1e-6 * rows.max()
     filled = filled[filled.any(1)]

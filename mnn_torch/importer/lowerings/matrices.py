@@ -1,5 +1,6 @@
 """Matrix products, fully connected layers, bands, diagonals and factorisations."""
 
+import functools
 import math
 
 import numpy as np
@@ -70,7 +71,17 @@ def inner_product(b: Builder, p: InnerProduct, x: Value) -> Value:
 
 
 def blank(kind: type[nn.Module], *settings: object) -> nn.Module:
-    """A stock layer on ``meta``, without the random initialisation that is most of the cost of making one."""
+    """A stock layer whose weights, on ``meta``, are there to be replaced. A copy is quicker to make."""
+    module, pattern = kind.__new__(kind), vars(_pattern(kind, *settings))
+    vars(module).update(
+        {key: x.copy() if isinstance(x, dict | set | list) else x for key, x in pattern.items()}
+    )
+    return module
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _pattern(kind: type[nn.Module], *settings: object) -> nn.Module:
+    """Made without the random initialisation that would be most of the cost."""
     module = kind.__new__(kind)
     vars(module)["reset_parameters"] = lambda: None
     kind.__init__(module, *settings, device="meta")
