@@ -19,7 +19,7 @@ def mnn(job):
     yield
     manager = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": job.threads},))
     module = MNN.nn.load_module_from_file(
-        job.path, list(job.inputs), job.outputs, runtime_manager=manager, shape_mutable=False
+        job.path, list(job.inputs), job.outputs, runtime_manager=manager, shape_mutable=job.mutable
     )
     variables = [to_variable(x, layout) for x, layout in zip(job.inputs.values(), job.layouts, strict=True)]
     for variable in variables:
@@ -97,7 +97,7 @@ def optimised(job):
 
 def avx2(job):
     """The same, with the engine and torch held to AVX2."""
-    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+    os.environ.update(ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
     return optimised(job)
 
 

@@ -65,6 +65,7 @@ def job_for(label, threads, sides):
         path=str(path),
         onnx_path=str(onnx_path),
         threads=threads,
+        mutable=name == "lstm",  # With fixed shapes, MNN gets the stacked LSTM wrong.
         inputs={spec.name: x.numpy() for spec, x in zip(model.input_specs, inputs, strict=True)},
         layouts=[spec.layout for spec in model.input_specs],
         outputs=[spec.name for spec in model.output_specs],
