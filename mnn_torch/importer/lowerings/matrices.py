@@ -72,7 +72,7 @@ def inner_product(b: Builder, p: InnerProduct, x: Value) -> Value:
 
 def blank(kind: type[nn.Module], *settings: object) -> nn.Module:
     """A stock layer whose weights, on ``meta``, are there to be replaced. A copy is quicker to make."""
-    module, pattern = kind.__new__(kind), vars(_pattern(kind, *settings))
+    module, pattern = kind.__new__(kind), vars(_pattern(kind, *settings))  # type: ignore[arg-type]
     vars(module).update(
         {key: x.copy() if isinstance(x, dict | set | list) else x for key, x in pattern.items()}
     )
