@@ -12,6 +12,12 @@ def straight_through(value: Tensor, smooth: Tensor) -> Tensor:
     return value.detach() + (smooth - smooth.detach()) if is_tracked(smooth) else value
 
 
+def clamp_inclusive(x: Tensor, low: float | None, high: float | None) -> Tensor:
+    """``x.clamp``, with a gradient on the bounds too, as for a white pixel. From 2.14 torch has none."""
+    y = x.clamp(low, high)
+    return torch.where(y == x, x, y) if is_tracked(x) else y
+
+
 def is_tracked(x: Tensor) -> bool:
     """Whether a derivative may be asked of ``x``, in backward or forward mode."""
     if x.requires_grad:

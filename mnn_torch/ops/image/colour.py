@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...support.checks import check_choice
-from ...support.gradients import straight_through
+from ...support.gradients import clamp_inclusive, straight_through
 from .rounding import round_down
 
 SourceFormat = Literal["RGB", "BGR", "RGBA", "BGRA", "GRAY", "YUV_NV21", "YUV_NV12", "YUV_I420"]
@@ -72,7 +72,7 @@ def convert(planes: Sequence[Tensor], source: str, dest: str, smooth: bool) -> l
             return colours
         return [*colours, planes[3] if len(planes) == 4 else torch.full_like(rgb[0], 255)]
     if dest == "XYZ":
-        return [_descale(_dot(rgb, row), 12, smooth).clamp(max=255) for row in _XYZ]
+        return [clamp_inclusive(_descale(_dot(rgb, row), 12, smooth), None, 255) for row in _XYZ]
     if dest in _CHROMA:
         chroma = [(_descale(_dot(rgb, row), 14, smooth) + 128) % 256 for row in _CHROMA[dest]]
         return [_descale(_dot(rgb, _LUMA), 14, smooth), *chroma]
@@ -99,7 +99,9 @@ def _descale(x: Tensor, bits: int, smooth: bool) -> Tensor:
 
 def _from_yuv(planes: Sequence[Tensor], smooth: bool) -> list[Tensor]:
     y, u, v = planes[0] * 64, planes[1] - 128, planes[2] - 128
-    return [_shift(z, 6, smooth).clamp(0, 255) for z in (y + 73 * v, y - 25 * u - 37 * v, y + 130 * u)]
+    return [
+        clamp_inclusive(_shift(z, 6, smooth), 0, 255) for z in (y + 73 * v, y - 25 * u - 37 * v, y + 130 * u)
+    ]
 
 
 def _to_hsv(rgb: Sequence[Tensor], turn: int, smooth: bool) -> list[Tensor]:
@@ -112,4 +114,8 @@ def _to_hsv(rgb: Sequence[Tensor], turn: int, smooth: bool) -> list[Tensor]:
     if not smooth:
         saturation, unit = round_down(saturation), straight_through((unit + 0.5).floor(), unit)
     hue = _descale(sector * unit, 12, smooth)
-    return [torch.where(hue < 0, hue + turn, hue).clamp(max=255), _descale(saturation, 12, smooth), value]
+    return [
+        clamp_inclusive(torch.where(hue < 0, hue + turn, hue), None, 255),
+        _descale(saturation, 12, smooth),
+        value,
+    ]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...support.devices import has_float64
-from ...support.gradients import is_tracked, straight_through
+from ...support.gradients import clamp_inclusive, is_tracked, straight_through
 from ...support.tracing import fusing, is_frozen
 from .errorless import two_product, two_sum
 from .points import SamplePoints
@@ -36,7 +36,7 @@ def sample(
 def whole_levels(levels: Tensor, source: Tensor) -> Tensor:
     """Rounded as MNN's bytes are. Only float pixels can lie outside their range."""
     levels = round_half_up(levels)
-    return levels.clamp(0, 255) if source.is_floating_point() else levels
+    return clamp_inclusive(levels, 0, 255) if source.is_floating_point() else levels
 
 
 def _index(position: Tensor, length: int) -> Tensor:
@@ -46,7 +46,7 @@ def _index(position: Tensor, length: int) -> Tensor:
 def taps(position: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
     """The pixels on either side of each position, and the weight of the second."""
     # That one is floor + 1 where MNN has ceil: the same value, and a slope at whole coordinates.
-    position = position.clamp(0, length - 1)
+    position = clamp_inclusive(position, 0, length - 1)
     first = _index(position, length)
     return first, (first + 1).clamp(max=length - 1), position - first
 

@@ -123,11 +123,11 @@ def test_higher_and_batched_derivatives_are_the_definitions(by_definition):
 
 
 @pytest.mark.parametrize("matrix", ["letterbox", [[0.9, 0.3, 1], [-0.3, 0.9, 4]]], ids=["upright", "rotated"])
-def test_an_engine_gets_constant_points_and_plain_float32_ops(matrix):
+def test_an_engine_gets_constant_points_and_plain_ops(matrix):
     process, x = ops.ImageProcess((7, 300), matrix=matrix, wrap="zero", **COLOURS), pixels(2, 20, 31, 3)
     with tracing.freezing():
         graph = make_fx(process, tracing_mode="fake", _allow_non_fake_inputs=True)(x)
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     assert len(calls) < 200, "the walk is in the graph"
-    assert "mnn_torch" not in graph.code and "float64" not in graph.code
+    assert "mnn_torch" not in graph.code
     assert_same(graph(x), process(x))

@@ -68,8 +68,13 @@ def samples(name, dtype, count):
     info = _infos()[name]
     torch.manual_seed(0)
     drawn = itertools.islice(info.sample_inputs("cpu", dtype), _MOST_DRAWN)
-    usable = [x for x in drawn if _is_inference(name, x) and all(t.numel() for t in _tensors(x.input))]
+    usable = [x for x in drawn if _is_inference(name, x) and all(map(_is_storable, _tensors(x.input)))]
     return usable[:: -max(len(usable) // count, 1)][:count]
+
+
+def _is_storable(x):
+    """MNN has no int64, and ``save`` refuses a module whose results need it."""
+    return x.numel() and (x.dtype != torch.int64 or torch.equal(x, x.int().long()))
 
 
 def _tensors(tree):

@@ -29,6 +29,11 @@ def test_matches_torch(name, dtype, tmp_path):
     assert_close(tensors(imported(*inputs)), expected)
 
 
+def test_integers_past_int32_are_refused(tmp_path):
+    with pytest.raises(mnn_torch.MNNError):
+        mnn_torch.save(torch.nn.ReLU(), tmp_path / "m.mnn", (torch.tensor([1, 2**40]),))
+
+
 class Reached(TorchDispatchMode):
     """Notes the core ATen ops that a call comes down to."""
 
