@@ -1,6 +1,7 @@
 """A FlatBuffer to records. Every offset is checked, and the work done is linear in the size of the file."""
 
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,8 +23,10 @@ class Layout(NamedTuple):
     """What the tables that share a vtable hold."""
 
     size: int
-    present: list[tuple[Slot, int, int]]
-    """Each slot with its offset and that of the slot before it."""
+    scalars: list[tuple[str, Callable[[Any], Any], Callable[..., tuple[Any, ...]], int]]
+    """The name of each number, its type, what unpacks it and its offset."""
+    others: list[tuple[Slot, int, int]]
+    """Each other slot with its offset and that of the slot before it."""
     unknown: list[str]
     """The first field that the schema lacks, if there is one."""
 
@@ -101,7 +104,13 @@ class Reader:
         self.spend(2 * max(stored - known, 0))
         later = enumerate(self.offsets(vtable, stored)[known:], known)
         unknown = [f"{table.__name__} field {number}" for number, offset in later if offset]
-        found = Layout(max(ends, default=4), present, [] if table in _CONTAINERS else unknown[:1])
+        scalars = [
+            (s.name, s.element, scalar(s.code).unpack_from, at)
+            for s, at, _ in present
+            if s.kind is Kind.SCALAR
+        ]
+        others = [item for item in present if item[0].kind is not Kind.SCALAR]
+        found = Layout(max(ends, default=4), scalars, others, [] if table in _CONTAINERS else unknown[:1])
         return self.layouts.setdefault((table, vtable), found)
 
     def vtable(self, at: int) -> int:
@@ -111,15 +120,14 @@ class Reader:
     def table(self, table: type[T], at: int, depth: int) -> T:
         self.count(table, depth)
         vtable = self.vtable(at)
-        size, present, unknown = self.layouts.get((table, vtable)) or self.layout(table, vtable)
+        size, scalars, others, unknown = self.layouts.get((table, vtable)) or self.layout(table, vtable)
         self.check(at, size)
         self.spend(size)
-        values, start = {}, len(self.unknown)
+        values = {name: kind(unpack(self.data, at + offset)[0]) for name, kind, unpack, offset in scalars}
+        start = len(self.unknown)
         self.unknown += unknown
-        for slot, offset, previous in present:
-            if slot.kind is Kind.SCALAR:
-                values[slot.name] = slot.element(scalar(slot.code).unpack_from(self.data, at + offset)[0])
-            elif slot.kind is not Kind.UNION:
+        for slot, offset, previous in others:
+            if slot.kind is not Kind.UNION:
                 values[slot.name] = self.value(slot, self.follow(at + offset), depth + 1)
             elif previous:
                 self.check(at + previous, 1)

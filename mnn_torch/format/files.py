@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, BinaryIO
 
+import numpy as np
+
 from . import limits
 from .errors import MNNError, printable
 from .external import inline
@@ -79,14 +81,14 @@ def _path(source: Source) -> Path | None:
     return None
 
 
-def _contents(source: Source) -> bytes:
+def _contents(source: Source) -> bytes | memoryview:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str | os.PathLike):
         with open_regular(Path(os.fsdecode(source))) as file:
             if os.fstat(file.fileno()).st_size > limits.MAX_FILE_SIZE:
                 raise MNNError("larger than the limit of 2 GiB for a model file; is it a side file?")
-            return file.read()
+            return np.fromfile(file, np.uint8).data  # In huge pages, which fill in half the time.
     if not hasattr(source, "read"):
         raise TypeError(f"expected a path, bytes or a binary file, got {type(source).__name__}")
     try:
@@ -110,7 +112,7 @@ def open_regular(path: Path) -> BinaryIO:
         raise MNNError(f"cannot be read: {error.strerror}") from None
 
 
-def parse_model(data: bytes) -> Net:
+def parse_model(data: bytes | memoryview) -> Net:
     """Checked records in the ops of MNN 3.6.1, which still point into their side file."""
     if not data:
         raise MNNError("the file is empty")
@@ -118,7 +120,7 @@ def parse_model(data: bytes) -> Net:
         net = read(data)
         check_graphs(net)
     except MNNError:
-        if what := foreign_format(data):
+        if what := foreign_format(bytes(data[:HEAD])):
             raise MNNError(f"this is {what}") from None
         raise
     return unfuse(net)

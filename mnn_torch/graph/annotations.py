@@ -42,9 +42,9 @@ def annotate(node: fx.Node, note: Annotation) -> None:
 def with_result(note: Annotation, result: Any) -> Annotation:
     """``note`` with the shape and the type of ``result``."""
     if not isinstance(result, Tensor):
-        return note._replace(shape=None, dtype=None)
+        return Annotation(*note[:4])
     dtype = torch.float32 if result.is_floating_point() else result.dtype
-    return note._replace(shape=tuple(result.shape), dtype=dtype)
+    return Annotation(*note[:4], tuple(result.shape), dtype)
 
 
 def annotations(model: Any, inputs: Sequence[Tensor] | None = None) -> dict[fx.Node, Annotation]:

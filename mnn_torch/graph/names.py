@@ -6,6 +6,7 @@ import re
 from torch import fx
 
 _MAX_LENGTH = 120
+_OTHER = re.compile(r"[^A-Za-z0-9]+")
 
 # Checkpoint keys depend on this list, so a new attribute of the model must be private or already in it.
 _RESERVED = frozenset(
@@ -25,7 +26,7 @@ class Names:
 
     def mint(self, text: str, kind: str) -> str:
         """An identifier like ``text``, led by the identifier ``kind`` where that would not do alone."""
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", text[-_MAX_LENGTH:]).strip("_")
+        stem = _OTHER.sub("_", text[-_MAX_LENGTH:]).strip("_")
         if (
             not stem[:1].isalpha()
             or keyword.iskeyword(stem)

@@ -29,7 +29,9 @@ class Program(fx.GraphModule):
     def __init__(self, graph: fx.Graph, attributes: dict[str, Any], origins: dict[str, Origin]) -> None:
         super().__init__({}, fx.Graph(), type(self).__base__.__name__)  # type: ignore[union-attr]
         for name, attribute in attributes.items():
-            if isinstance(attribute, Tensor) and not isinstance(attribute, nn.Parameter):
+            if isinstance(attribute, nn.Module):
+                self._modules[name] = attribute  # Minted names need none of add_module's checks.
+            elif isinstance(attribute, Tensor) and not isinstance(attribute, nn.Parameter):
                 # What is folded may differ between releases, so it stays out of checkpoints.
                 self.register_buffer(name, attribute, persistent=False)
             else:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx, nn
 
 from ..format.schema import OpType
-from ..graph.activations import Call, layer_for
+from ..graph.activations import Call, is_activation, layer_for
 from ..graph.program import Program
 from . import probe
 from .walk import Walk
@@ -52,11 +52,13 @@ def _numbered(kind: str, taken: Container[str]) -> str:
 def _as_layers(graph: fx.Graph, name_for: Callable[[fx.Node, str], str]) -> Iterator[tuple[str, nn.Module]]:
     """Turn each activation's node into the call of a layer, and give the layers for the caller to adopt."""
     for node in list(graph.nodes):
-        if node.op != "call_function" or node.kwargs or node.all_input_nodes != list(node.args[:1]):
+        if not is_activation(node.target) or node.kwargs or node.all_input_nodes != list(node.args[:1]):
             continue
         settings: Any = node.args[1:]
         if (layer := layer_for(Call(node.target, settings))) is not None:
             name = name_for(node, type(layer).__name__.lower())
-            node.op, node.target, node.args = "call_module", name, node.args[:1]
+            node.op, node.target = "call_module", name
+            if settings:
+                node.args = node.args[:1]
             node.meta["probe"] = probe.unchanged
             yield name, layer

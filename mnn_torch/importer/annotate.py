@@ -12,13 +12,15 @@ def settle_annotations(model: nn.Module, net: Net) -> None:
     ops = {graph.name: graph.nodes for graph in reversed(net.subgraphs)} | {"": net.oplists}
     for program in model.modules():
         for node in program.graph.nodes if isinstance(program, Program) else ():
-            notes, node.meta = node.meta, {}
-            note = Annotation(tensors=notes.get("tensors", ()), layout=notes.get("layout", "NCHW"))
+            notes, op, position = node.meta, "", None
             if _is_from_an_op(node, notes):
-                note = note._replace(op=ops[notes["graph"]][notes["op"]].type.name, position=notes["op"])
+                op, position = ops[notes["graph"]][notes["op"]].type.name, notes["op"]
             elif node.op == "placeholder" and program is model:
-                note = note._replace(op="Input")
-            annotate(node, with_result(note, notes.get("example")))
+                op = "Input"
+            note = Annotation(op, position, notes.get("tensors", ()), notes.get("layout", "NCHW"))
+            note = with_result(note, notes.get("example"))
+            notes.clear()
+            annotate(node, note)
 
 
 def _is_from_an_op(node: fx.Node, notes: dict[str, object]) -> bool:

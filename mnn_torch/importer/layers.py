@@ -17,7 +17,7 @@ def describe(walk: Walk, position: int) -> Layer:
     inputs, outputs = walk.lowered.get(position, ([], []))
     specs = tuple(
         TensorSpec(
-            walk.tensors[i], tuple(size if x.exact else -1 for size in x.meta.shape), x.dtype, x.layout
+            walk.tensors[i], tuple(x.meta.shape) if x.exact else (-1,) * x.meta.ndim, x.dtype, x.layout
         )
         for i, x in zip(op.output_indexes, outputs, strict=False)
     )

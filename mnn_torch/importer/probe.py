@@ -29,14 +29,15 @@ def meta_like(x: Tensor) -> Tensor:
 
 def unchanged(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The probe of a call whose result is shaped like its first argument."""
-    return meta_like(x)
+    return x if x.is_meta and x.is_contiguous() else meta_like(x)
 
 
 def pointwise(function: Callable[..., Tensor]) -> Probe:
     """The probe of a broadcasting elementwise function: many times quicker than torch's meta kernels."""
 
     def probe(*args: Any, **kwargs: Any) -> Tensor:
-        shape = np.broadcast_shapes(*(x.shape for x in args if isinstance(x, Tensor)))
+        shapes = [x.shape for x in args if isinstance(x, Tensor)]
+        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
         ones = [torch.ones(1, dtype=x.dtype, device="cpu") if isinstance(x, Tensor) else x for x in args]
         return meta(shape, function(*ones, **kwargs).dtype)
 

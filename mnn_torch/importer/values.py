@@ -70,8 +70,9 @@ class Value:
 
     def tagged(self, layout: Layout) -> "Value":
         """The same tensor under another layout tag."""
-        fields: dict[str, Any] = {**vars(self), "layout": layout}  # dataclasses.replace takes 15 calls.
-        return type(self)(**fields)
+        other = object.__new__(type(self))  # dataclasses.replace takes 15 calls.
+        vars(other).update(vars(self), layout=layout)
+        return other
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Stored:
     values: np.ndarray
 
 
+_SEQUENCES = (tuple, list)
 _OPERANDS = frozenset({Value, Sym})
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 """Most arguments are one or the other. They are told by type alone, which spares a call for each."""
@@ -96,7 +98,7 @@ def operands(tree: Any) -> list[Value | Sym]:
 
 def substitute(tree: Any, function: Callable[[Any], Any]) -> Any:
     """Nested arguments with ``function`` applied to each value and symbol."""
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, _SEQUENCES):
         items = [
             x if type(x) in _PLAIN else function(x) if type(x) in _OPERANDS else substitute(x, function)
             for x in tree

@@ -171,14 +171,16 @@ def probe_layer(channels: int, outputs: int, resize: Callable[[int, int], int]) 
     """The probe of a layer on (N, ``channels``, ...). ``resize(i, size)`` gives spatial axis ``i``."""
 
     def run(x: Tensor) -> Tensor:
-        if x.shape[1] != channels:
-            raise ValueError(f"its weights are for {channels} input channels, got {x.shape[1]}")
+        shape = tuple(x.shape)
+        if shape[1] != channels:
+            raise ValueError(f"its weights are for {channels} input channels, got {shape[1]}")
         if not x.is_floating_point():
             raise ValueError(f"expected a floating-point input, got {x.dtype}")
-        sizes = [resize(i, size) for i, size in enumerate(x.shape[2:])]
+        sizes = [resize(i, size) for i, size in enumerate(shape[2:])]
         if min(sizes, default=1) < 1:
-            raise ValueError(f"an input of shape {list(x.shape)} is too small for it")
-        return probe.meta([x.shape[0], outputs, *sizes], x.dtype)
+            raise ValueError(f"an input of shape {list(shape)} is too small for it")
+        result = (shape[0], outputs, *sizes)
+        return probe.unchanged(x) if result == shape else probe.meta(result, x.dtype)
 
     return run
 

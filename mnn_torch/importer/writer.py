@@ -75,7 +75,9 @@ class GraphWriter:
     def emit(self, op: str, target: Any, args: Any, kwargs: Any, probe: probe.Probe, example: Any) -> fx.Node:
         """Append a node whose arguments may hold values and symbols."""
         args, kwargs = substitute((tuple(args), kwargs), self.node)
-        node = self.graph.create_node(op, target, args, kwargs, name=f"v_{self.name.lower()}_")
+        # Given the arguments at once, create_node would search them for SymInts, which doubles its time.
+        node = self.graph.create_node(op, target, None, kwargs or None, name=f"v_{self.name.lower()}_")
+        node.args = args
         graph = self.graph_name if self.in_op else None
         node.meta.update(probe=probe, example=example, op=self.op_index, graph=graph)
         return node

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from ..format.errors import printable
-from ..model.loading import without_collection
+from ..support.garbage import without_collection
 from .embeddings import per_layer_table, token_table
 from .folder import Folder, relative_name
 from .importing import import_graph

@@ -1,9 +1,7 @@
 """Opening a ``.mnn`` file as a module."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import BinaryIO, Literal
 
 import torch
@@ -16,23 +14,12 @@ from ..importer.batching import Batching
 from ..importer.convert import convert
 from ..importer.registry import LOWERINGS
 from ..support.checks import check_choice
+from ..support.garbage import without_collection
 from .module import Model
 from .pieces import piece_of
 from .provenance import Options, Provenance
 
 MissingWeights = Literal["error", "random"]
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Pause the cycle collector, which would walk the growing graph again and again and free nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @without_collection()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Part(NamedTuple):
@@ -38,13 +39,14 @@ def calls(module: fx.GraphModule) -> tuple[int, ...]:
 
 
 def _part(module: nn.Module) -> Part:
-    shapes = {name: tuple(x.shape) for name, x in module.named_parameters(recurse=False)}
     if isinstance(module, fx.GraphModule):
+        shapes = {name: tuple(x.shape) for name, x in module.named_parameters(recurse=False)}
         return Part(fx.GraphModule, {}, shapes, calls(module))
+    shapes = {name: tuple(x.shape) for name, x in module._parameters.items() if x is not None}
     settings = {
         key: item
         for key, item in vars(module).items()
-        if key[:1] != "_" and key != "training" and (type(item) in _SCALARS or _is_plain(item))
+        if key not in _OF_ANY_MODULE and key[:1] != "_" and (type(item) in _SCALARS or _is_plain(item))
     }
     return Part(type(module), settings, shapes, ())
 

@@ -47,11 +47,16 @@ def weights_of(model: nn.Module) -> Iterator[Weight]:
             owner: Any = program
             for part in path:
                 owner = getattr(owner, part, None)
-            # Reading a parametrised weight would compute it.
-            if attribute in getattr(owner, "parametrizations", ()) or isinstance(
-                getattr(owner, attribute, None), Tensor
-            ):
+            if _holds(owner, attribute):
                 yield Weight(f"{prefix}.{name}".lstrip("."), origin, owner)
+
+
+def _holds(owner: Any, attribute: str) -> bool:
+    if getattr(owner, "_parameters", {}).get(attribute) is not None:
+        return True
+    # Reading a parametrised weight would compute it.
+    parametrised = attribute in getattr(owner, "parametrizations", ())
+    return parametrised or isinstance(getattr(owner, attribute, None), Tensor)
 
 
 def exact_weights(model: nn.Module, origins: Container[Origin]) -> Iterator[tuple[Origin, np.ndarray]]:

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from ...graph.code import Code
 from ...support import internals
+from ...support.garbage import without_collection
 from ..allocator import keep_freed_memory
 from .rewrites import Rewritten
 from .snapshot import Snapshot
@@ -16,6 +17,7 @@ from .snapshot import Snapshot
 class Shortcut:
     """The quicker code for a graph module's layers as they are now, on the CPU or on another device."""
 
+    @without_collection()
     def __init__(self, model: fx.GraphModule, on_cpu: bool) -> None:
         self._snapshot, self._on_cpu = Snapshot(model), on_cpu
         rewritten = Rewritten(model, on_cpu)

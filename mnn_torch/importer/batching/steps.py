@@ -62,7 +62,7 @@ class Tensors:
         one, many = node.meta["example"], self.resolve(node)
         if not isinstance(many, Tensor) or many.ndim != one.ndim:
             return []
-        return [axis for axis in range(one.ndim) if many.shape[axis] != one.shape[axis]]
+        return [axis for axis, (a, b) in enumerate(zip(one.shape, many.shape, strict=True)) if a != b]
 
     def is_joined(self, argument: Any) -> bool:
         """Whether a tensor is laid out as its single results joined on axis 0."""

@@ -1,6 +1,7 @@
 """Arrays that follow a rule, which training would have destroyed. Large ones are judged by a sample."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -20,7 +21,9 @@ def is_table(values: np.ndarray) -> bool:
         return len(x) <= _LONGEST and _is_curve(x.astype(np.float64))
     rows = x.reshape(len(x), -1)
     long = [m for m in (rows, rows.T) if m.shape[1] >= _SHORTEST]
-    return _only_selects(rows) or any(_are_waves(m[_spread(len(m)), :_LENGTH]) or _are_bands(m) for m in long)
+    if any(_are_waves(m[:, :_LENGTH] if len(m) <= _LINES else m[_spread(len(m)), :_LENGTH]) for m in long):
+        return True
+    return not _has_negative(rows[0]) and (_only_selects(rows) or any(map(_are_bands, long)))
 
 
 def is_filter(weight: np.ndarray) -> bool:
@@ -35,8 +38,13 @@ def is_grid(values: np.ndarray) -> bool:
     flat = np.ascontiguousarray(values.flat[:4096], np.float32)
     # Weights that were rounded to 16 bits repeat too.
     precise = (flat.view(np.uint32) & 0x1FFF).any()
-    levels = np.unique(flat)
-    return bool(precise) and 1 < len(levels) <= min(len(flat) // 4, 4 * len(flat) ** 0.5) and _recurs(flat)
+    return bool(precise) and 1 < _levels(flat) <= min(len(flat) // 4, 4 * len(flat) ** 0.5) and _recurs(flat)
+
+
+def _levels(x: np.ndarray) -> int:
+    """How many numbers differ. The first ``np.unique`` of a process takes 15 ms, to import masked arrays."""
+    ordered = np.sort(x)
+    return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
 
 
 def _recurs(flat: np.ndarray) -> bool:
@@ -57,35 +65,39 @@ def _is_curve(x: np.ndarray) -> bool:
         return bool((x > 0).all() and np.ptp(np.diff(np.log(x))) <= 1e-4 * np.ptp(np.log(x)))
     one_way = (steps >= 0).all() or (steps <= 0).all()
     mirrored = any(np.abs(part - part[::-1]).max() <= 1e-4 * span for part in (x, x[1:]))
-    varied = len(np.unique(x)) >= 4
+    varied = _levels(x) >= 4
     return bool(varied and ((one_way and count >= 10) or mirrored or _are_waves(x[None, :_LENGTH])))
 
 
 @functools.lru_cache
 def _spread(count: int) -> np.ndarray:
-    return np.unique(np.linspace(0, count - 1, _LINES).astype(int))
+    return np.linspace(0, count - 1, _LINES).astype(int)
 
 
 @np.errstate(all="ignore")
 def _are_waves(lines: np.ndarray) -> bool:
     """In a sinusoid, a ramp or a geometric series, a number's neighbours sum to a fixed multiple of it."""
-    lines = lines.astype(np.float64)
-    before, middle, after = lines[:, :-2], lines[:, 1:-1], lines[:, 2:]
-    ratios = np.sort((before + after) / middle, axis=1)  # NaN comes last.
-    multiple = ratios[np.arange(len(ratios)), (ratios == ratios).sum(1) // 2, None]
-    change = np.abs(middle - before) + np.abs(after - middle)
-    fits = (np.abs(before + after - multiple * middle) < 0.02 * change).sum(1) / middle.shape[1]
-    return bool(np.count_nonzero(fits >= 0.8) / len(fits) >= 0.4)
+    x = lines.T.astype(np.float64, order="C")  # A line in each column, so that every slice is contiguous.
+    middle, sums, steps = x[1:-1], x[:-2] + x[2:], np.abs(x[1:] - x[:-1])
+    ratios = sums / middle
+    ratios.sort(0)  # NaN comes last.
+    multiple = ratios[len(ratios) // 2]
+    if math.isnan(sum(ratios[-1].tolist())):
+        multiple = ratios[(ratios == ratios).sum(0) // 2, np.arange(len(lines))]
+    fits = np.abs(sums - multiple * middle) < 0.02 * (steps[1:] + steps[:-1])
+    if np.count_nonzero(fits) < 0.3 * fits.size:  # Too few for any spread over the lines.
+        return False
+    return bool((fits.mean(0) >= 0.8).mean() >= 0.4)
 
 
 def _has_negative(row: np.ndarray) -> bool:
     """Learned weights show one among the first few, which Python finds sooner than NumPy starts."""
-    return any(x < 0 for x in row[:8].tolist()) or bool((row < 0).any())
+    return min(row[:8].tolist()) < 0 or bool((row < 0).any())
 
 
 def _only_selects(rows: np.ndarray) -> bool:
     """Whether all that is not zero is one positive number."""
-    if _has_negative(rows[0]) or len(np.unique(rows[0])) > 2:
+    if _has_negative(rows[0]) or _levels(rows[0]) > 2:
         return False
     top = rows.max()
     return bool(top > 0 and ((rows == top) | (rows == 0)).all())
@@ -102,9 +114,18 @@ def _are_bands(rows: np.ndarray) -> bool:
     return bool(stretches and (np.diff(starts) >= 0).all())
 
 
+def _start_unevenly(kernels: np.ndarray) -> bool:
+    """Whether the corners of the first two kernels already rule both out, as those of learned ones do."""
+    if len(kernels) < 2:
+        return False
+    first, last, other = kernels.item(0, 0), kernels.item(0, -1), kernels.item(1, 0)
+    error = 1e-6 * float(np.abs(kernels[:64]).max())
+    return first != other and min(abs(other), abs(abs(first) - abs(last))) > 2 * error
+
+
 def _are_regular(kernels: np.ndarray) -> bool:
     """Whether the kernels that are not empty are all one, or each is its own mirror image but for sign."""
-    if kernels.shape[1] < 2:
+    if kernels.shape[1] < 2 or _start_unevenly(kernels):
         return False
     for part in (kernels[:64], kernels):  # Learned ones fail on the first few.
         error = 1e-6 * np.abs(part).max()

@@ -1,6 +1,5 @@
 """Matrix products, fully connected layers, bands, diagonals and factorisations."""
 
-import functools
 import math
 
 import numpy as np
@@ -11,6 +10,7 @@ from ...format.schema import BatchMatMulParam, Convolution2D, InnerProduct, MatM
 from ...format.weights import conv_weight
 from ...ops import matrices as ops
 from .. import probe
+from ..blanks import blank
 from ..builder import Builder
 from ..registry import lowers
 from ..values import Stored, Value
@@ -68,25 +68,6 @@ def inner_product(b: Builder, p: InnerProduct, x: Value) -> Value:
         )
     weights = {"weight": Stored("weight", weight.reshape(p.output_count, -1))}
     return linear(b, rows, weights | {"bias": Stored("bias", p.bias)} if len(p.bias) else weights)
-
-
-def blank(kind: type[nn.Module], *settings: object) -> nn.Module:
-    """A stock layer whose weights, on ``meta``, are there to be replaced. A copy is quicker to make."""
-    module, pattern = kind.__new__(kind), vars(_pattern(kind, *settings))  # type: ignore[arg-type]
-    vars(module).update(
-        {key: x.copy() if isinstance(x, dict | set | list) else x for key, x in pattern.items()}
-    )
-    return module
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _pattern(kind: type[nn.Module], *settings: object) -> nn.Module:
-    """Made without the random initialisation that would be most of the cost."""
-    module = kind.__new__(kind)
-    vars(module)["reset_parameters"] = lambda: None
-    kind.__init__(module, *settings, device="meta")
-    del vars(module)["reset_parameters"]
-    return module
 
 
 def linear(b: Builder, x: Value, weights: dict[str, Stored]) -> Value:

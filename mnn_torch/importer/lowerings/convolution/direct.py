@@ -19,11 +19,12 @@ from ....graph.traits import Trait, has
 from ....ops import convolution as ops
 from ....ops.layout import convert_tensor
 from ... import probe, windows
+from ...blanks import blank
 from ...builder import Builder
 from ...registry import lowers
 from ...values import Stored, Sym, Value
 from ...windows import Geometry, Ints
-from ..matrices import blank, linear
+from ..matrices import linear
 
 AnyConvolution = Convolution2D | Convolution3D
 Common = Convolution2DCommon | Convolution3DCommon

@@ -9,11 +9,11 @@ from ....format.schema import Convolution2D, Convolution3D, OpType, PadMode
 from ....ops import convolution as ops
 from ....ops.padding import pad
 from ... import probe, windows
+from ...blanks import blank
 from ...builder import Builder
 from ...registry import lowers
 from ...values import Scalar, Sym, Value
 from ...windows import Geometry, Ints
-from ..matrices import blank
 from .direct import AnyConvolution, Common, common_of, given_bias, groups_of, stored_weights
 
 Margins = list[tuple[Scalar, Scalar]]
