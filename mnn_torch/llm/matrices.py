@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..engines.native.code import calls
+from ..engines.native.code.compiler import usable_threads
 from ..engines.native.kernels import packed
-from ..engines.native.runner import usable_threads
 from ..format import decode
 from ..format.errors import MNNError
 from ..format.schema import Convolution2D, ScaleStorageType

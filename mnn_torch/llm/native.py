@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from ..engines.native.code import calls
-from ..engines.native.runner import usable_threads
+from ..engines.native.code.compiler import usable_threads
 from ..graph.program import Program
 from .cache import Step
 from .matrices import runs_natively

@@ -1,6 +1,8 @@
-"""Letting a tracer take over one of our operators, which it would otherwise see only as many small ops."""
+"""Letting later layers take over one of our operators: a tracer that wants it whole, or a tuned kernel."""
 
 import contextlib
+import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -27,3 +29,12 @@ def substituting(substitutes: Substitutes | None) -> Iterator[None]:
         yield
     finally:
         _active.reset(token)
+
+
+@functools.cache
+def tuned(family: str) -> Any:
+    """A family's module in ``engines/operators/``, for plain calls on the CPU. Its functions may decline too.
+
+    It is found by name and on first use, so the operators import no engine.
+    """
+    return importlib.import_module(f"..engines.operators.{family}", __package__)

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from .code.compiler import usable_threads
 from .code.memory import Unsupported
 from .code.target import Target, host
 from .plan.builder import Plan
 from .plan.schedule import Schedule
 from .plan.views import View
-from .runner import Program, Storage, usable_threads
+from .runner import Program, Storage
 from .tracer import Tracer
 
 __all__ = ["Program", "Storage", "Unsupported", "build", "plan"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..allocator import keep_freed_memory
-from .code.compiler import Compiled, has_openmp
+from .code.compiler import Compiled
 from .code.flow import MOST_THREADS
 from .code.memory import Unsupported
 from .code.target import Target
@@ -19,10 +19,6 @@ from .plan.schedule import Schedule
 from .plan.views import View
 
 _MOST_TENSORS = 1000  # ctypes passes no more arguments.
-
-
-def usable_threads() -> int:
-    return min(torch.get_num_threads(), MOST_THREADS) if has_openmp() else 1
 
 
 class Storage:

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ...ops.control import recur
+from ...ops.image import pixels
+from ...ops.image.points import SamplePoints
 from ...support.internals import tree_flatten, tree_unflatten
 from ...support.substitutes import substituting
 from ..watcher import Untraceable, Watcher, tensors_in
 from .code.memory import Buffer, Unsupported
+from .kernels import warp
 from .kernels.foreign import Foreign
 from .lowerings import lower
 from .lowerings.recurrent import lower_recurrence
+from .lowerings.warping import lower_sample
 from .plan.builder import MOST_STEPS, Plan, leading
 from .plan.views import View
 
@@ -44,7 +48,7 @@ class Tracer(Watcher):
     def trace(self, function: Callable[..., Any], inputs: Sequence[Tensor], views: Sequence[View]) -> Any:
         for x, view in zip(inputs, views, strict=True):
             self.bind(x, view)
-        with self.watching(), substituting({recur: self._recur}):
+        with self.watching(), substituting({recur: self._recur, pixels.sample: self._sample}):
             return function(*inputs)
 
     def bind(self, x: Tensor, view: View) -> None:
@@ -163,6 +167,22 @@ class Tracer(Watcher):
                 self.bind(x, history.select(0, len(xs) - 1))
             self.bind(outputs, histories[0])
         return last, outputs
+
+    def _sample(self, x: Tensor, points: SamplePoints, *options: Any) -> Tensor | None:
+        """ImageProcess has a kernel of its own, which its plain calls use too."""
+        given = [x, *(table for table in points if table is not None)]
+        if not any(map(self.varies, given)) or not warp.fits(x, points, self.plan.target):
+            return None
+        with self.paused():
+            view, *tables = map(self.view, given)
+            try:
+                out = lower_sample(self.plan, view, tables, *options)
+            except Unsupported:
+                return None
+            y = pixels.scaled_samples(x, points, *options[:3])
+            y = out.tensor(y.new_empty(out.size)).copy_(y)
+            self.bind(y, out)
+        return y
 
 
 def _geometry(x: Tensor) -> Geometry:

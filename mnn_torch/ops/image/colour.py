@@ -5,7 +5,7 @@ exact in float32, so the results are MNN's and gradients still flow.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +28,18 @@ _CHROMA = {
     "YUV": ((-2412, -4734, 7146), (10076, -8438, -1638)),
 }
 _XYZ = ((1689, 1465, 739), (871, 2929, 296), (79, 488, 3892))
+
+
+class Channels(NamedTuple):
+    """For each output channel, the source's, and what ``(level - mean) * normal`` takes."""
+
+    picks: tuple[int, ...]
+    mean: tuple[float, ...]
+    normal: tuple[float, ...]
+
+    @classmethod
+    def unscaled(cls, picks: Sequence[int]) -> Self:
+        return cls(tuple(picks), (0.0,) * len(picks), (1.0,) * len(picks))
 
 
 def channels(image_format: str) -> int:

@@ -1,6 +1,7 @@
 """Reading an image at the points of a grid. Only the pixels that are needed are read or converted."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ...support.devices import has_float64
 from ...support.gradients import clamp_inclusive, is_tracked, straight_through
 from ...support.tracing import fusing, is_frozen
+from .colour import Channels
 from .errorless import two_product, two_sum
 from .points import SamplePoints
 from .rounding import round_half_up, without_nan, writes_onnx
@@ -31,6 +33,13 @@ def sample(
     if not smooth and (bilinear or x.is_floating_point()):
         out = whole_levels(out, x)
     return out if grid.inside is None else torch.where(grid.inside.unsqueeze(1), out, fill)
+
+
+def scaled_samples(x: Tensor, grid: SamplePoints, bilinear: bool, fill: int, channels: Channels) -> Tensor:
+    """What the kernels for :func:`sample` compute: float32 levels, picked and normalised."""
+    levels = sample(x, grid, bilinear, fill, False, torch.float32)
+    planes = [(levels[:, pick] - mean) * normal for pick, mean, normal in zip(*channels, strict=True)]
+    return torch.stack(planes, 1)
 
 
 def whole_levels(levels: Tensor, source: Tensor) -> Tensor:
@@ -71,11 +80,21 @@ def _interpolated(
 def _as_mnn_sums(
     top_left: Tensor, top_right: Tensor, low_left: Tensor, low_right: Tensor, a: Tensor, b: Tensor
 ) -> Tensor:
-    """One double literal in MNN's formula makes its last two sums float64, which settles near-ties."""
+    narrow = (fusing() and not is_frozen()) or writes_onnx() or not has_float64(top_left)
+    return mnn_sum(top_left, top_right, low_left, low_right, a, b, narrow=narrow)
+
+
+def mnn_sum(*operands: Any, narrow: bool = False) -> Any:
+    """Of four taps and two fractions, which are tensors or a kernel's vectors.
+
+    One double literal in MNN's formula makes its last two sums float64, which settles near-ties.
+    """
+    top_left, top_right, low_left, low_right, a, b = operands
     top, last = (1 - a) * (1 - b) * top_left + a * (1 - b) * top_right, a * b * low_right
-    if (fusing() and not is_frozen()) or writes_onnx() or not has_float64(top):
+    if narrow:
         return _sum_without_float64(top, a, b, low_left, last)
-    return (top.double() + b.double() * (1 - a.double()) * low_left.double() + last.double()).float()
+    top, a, b, low_left, last = [x.to(torch.float64) for x in (top, a, b, low_left, last)]
+    return (top + b * (1 - a) * low_left + last).to(torch.float32)
 
 
 def _sum_without_float64(top: Tensor, a: Tensor, b: Tensor, pixel: Tensor, last: Tensor) -> Tensor:

@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...support.devices import is_eager_on_cpu
 from ...support.proxies import fx_leaf
-from ...support.substitutes import substituted
+from ...support.substitutes import substituted, tuned
 from ...support.tracing import is_eager
 from ..layout import Layout, from_nchw, to_nchw
-from . import colour, eager
-from .colour import DestFormat, SourceFormat
+from . import colour
+from .colour import Channels, DestFormat, SourceFormat
 from .inputs import as_batch, check_matrix_count, from_numpy, split_frame
 from .pixels import sample
+from .points import SamplePoints
 from .settings import Filter, PerChannel, Settings, Wrap, parse_settings, parse_size
 from .tables import sample_points
-from .transforms import FixedMatrix, Matrix, Size, matrix_tensor, parse_matrix
+from .transforms import FixedMatrix, Matrix, matrix_tensor, parse_matrix
 
 Images = Tensor | np.ndarray | Sequence[Tensor | np.ndarray]
 
@@ -198,30 +200,26 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
         work = torch.promote_types(torch.promote_types(work, x.dtype), dtype)
         work = torch.promote_types(work, matrix.dtype) if isinstance(matrix, Tensor) else work
 
-    def read(image: Tensor, source: Size, bilinear: bool, stepping: str) -> Sequence[Tensor]:
-        points = sample_points(matrix, source, x, s, stepping)
-        fill = 128 if stepping == "chroma" else s.padding_value
-        return sample(image, points, bilinear, fill, s.smooth, work).unbind(1)
+    exact = not s.smooth and not torch.compiler.is_compiling()
+
+    def read(image: Tensor, points: SamplePoints, bilinear: bool, fill: int) -> Sequence[Tensor]:
+        levels = _by_kernel(image, points, bilinear, fill, None, True) if exact else None
+        return (sample(image, points, bilinear, fill, s.smooth, work) if levels is None else levels).unbind(1)
 
     if s.source_format in colour.CAMERA_FORMATS:
         luma, chroma = split_frame(x, s)
         source = (luma.shape[2], luma.shape[3])
-        planes = read(luma, source, bilinear=False, stepping="single")
+        planes = read(luma, sample_points(matrix, source, x, s), False, s.padding_value)
         if s.dest_format != "GRAY":
-            pair = read(chroma, source, bilinear=False, stepping="chroma")
+            pair = read(chroma, sample_points(matrix, source, x, s, "chroma"), False, 128)
             planes = [*planes, *(pair[::-1] if s.source_format == "YUV_NV21" else pair)]
-    elif eager.applies(image := to_nchw(x, s.layout), matrix, s):
-        picks = colour.picks(s.source_format, s.dest_format)
-        if picks is not None and dtype != torch.float64:  # Then it does the later stages too.
-            scaled = eager.Channels(tuple(picks), s.mean, s.normal)
-            channels = eager.Channels.unscaled(picks) if dtype == torch.uint8 else scaled
-            return eager.resample(image, matrix, s, channels, s.output_layout != "NHWC").to(dtype)
-        channels = eager.Channels.unscaled(range(image.shape[1]))
-        planes = eager.resample(image, matrix, s, channels, planar=True).unbind(1)
     else:
-        bilinear = s.filter == "bilinear"
+        image, bilinear = to_nchw(x, s.layout), s.filter == "bilinear"
         stepping = "quads" if image.shape[1] == 4 and not bilinear else "single"
-        planes = read(image, (image.shape[2], image.shape[3]), bilinear, stepping)
+        points = sample_points(matrix, (image.shape[2], image.shape[3]), x, s, stepping)
+        if exact and (out := _in_one_pass(image, points, s, dtype)) is not None:
+            return out
+        planes = read(image, points, bilinear, s.padding_value)
 
     planes = colour.convert(planes, s.source_format, s.dest_format, s.smooth)
     if dtype != torch.uint8:
@@ -230,3 +228,23 @@ def _process_batch(x: Tensor, matrix: FixedMatrix | Tensor, s: Settings, dtype: 
             (p.to(work) - mean) * normal for p, mean, normal in zip(planes, s.mean, s.normal, strict=True)
         ]
     return from_nchw(torch.stack(planes, 1).to(dtype), s.output_layout).contiguous()
+
+
+def _in_one_pass(image: Tensor, points: SamplePoints, s: Settings, dtype: torch.dtype) -> Tensor | None:
+    """Where the conversion only picks channels, the kernel does the later stages too."""
+    if (picks := colour.picks(s.source_format, s.dest_format)) is None or dtype == torch.float64:
+        return None
+    channels = Channels.unscaled(picks) if dtype == torch.uint8 else Channels(tuple(picks), s.mean, s.normal)
+    bilinear, planar = s.filter == "bilinear", s.output_layout != "NHWC"
+    out = _by_kernel(image, points, bilinear, s.padding_value, channels, planar)
+    return None if out is None else from_nchw(out.to(dtype), s.output_layout).contiguous()
+
+
+def _by_kernel(
+    image: Tensor, points: SamplePoints, bilinear: bool, fill: int, channels: Channels | None, planar: bool
+) -> Tensor | None:
+    """``pixels.scaled_samples`` by the native engine, if that traces this call or the call is a plain one."""
+    options = bilinear, fill, channels or Channels.unscaled(range(image.shape[1])), planar
+    if is_eager_on_cpu(image):
+        return tuned("image").sample(image, points, *options)
+    return substituted(sample, image, points, *options)

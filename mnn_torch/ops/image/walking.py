@@ -1,14 +1,11 @@
 """Repeated float32 addition. ``cumsum`` will not do: it sums in float64 on the CPU, elsewhere in a tree."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...support.devices import is_eager_on_cpu
+from ...support.substitutes import tuned
 from ...support.tracing import fusing
-
-_FEW = 128  # Up to this many walks are quicker one after another than a step at a time.
-_LINE = 16  # Floats in a cache line.
 
 
 def walk(start: Tensor, step: Tensor, length: int) -> Tensor:
@@ -18,27 +15,11 @@ def walk(start: Tensor, step: Tensor, length: int) -> Tensor:
 
 def _walk(start: Tensor, step: Tensor, length: int) -> Tensor:
     if is_eager_on_cpu(start):
-        points = _in_numpy(start.numpy().ravel(), step.numpy().ravel(), length)
-        return torch.from_numpy(points).view(*start.shape[:-1], length)
+        return tuned("image").walk(start, step, length)
     sums = [start]
     for _ in range(length - 1):
         sums.append(sums[-1] + step)
     return torch.cat(sums, -1)
-
-
-@np.errstate(all="ignore")
-def _in_numpy(start: np.ndarray, step: np.ndarray, length: int) -> np.ndarray:
-    """The same, in calls that cost a fraction of torch's."""
-    if len(start) <= _FEW:
-        steps = np.repeat(step[:, None], length, 1)
-        steps[:, 0] = start
-        return np.add.accumulate(steps, 1, out=steps)
-    # Rows an odd number of cache lines apart do not evict each other when they are read across.
-    points = np.empty((length, (len(start) // _LINE + 1 | 1) * _LINE), start.dtype)[:, : len(start)]
-    points[0] = last = start
-    for row in points[1:]:
-        last = np.add(last, step, row)
-    return points.T
 
 
 @torch.library.custom_op("mnn_torch::image_walk", mutates_args=())

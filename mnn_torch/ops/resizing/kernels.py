@@ -1,20 +1,20 @@
 """The resize itself. It is defined one axis at a time, as a weighted sum of the taps in ``coordinates.py``.
 
-``builtin.py`` and ``eager.py`` hold quicker ways to the same numbers.
+``builtin.py`` and ``engines/operators/resizing.py`` hold quicker ways to the same numbers.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ...support.devices import is_eager_on_cpu
 from ...support.sizes import fixed_float32
-from ...support.substitutes import substituted
+from ...support.substitutes import substituted, tuned
 from ...support.tracing import channels_innermost, exporting_onnx, holds, is_eager, is_static
 from ..layout import Layout, from_nchw, to_nchw
-from . import builtin, eager
+from . import builtin
 from .coordinates import BLENDING, Axis, Coordinates, Mode, Step, scaled_size
 
 
@@ -42,13 +42,18 @@ def resample(
         return whole
     if x.ndim == 4 and first == 2 and all(k is None for k in scales):
         operator = builtin.onnx_resize if exporting_onnx() else builtin.interpolate
-        slower = mode in BLENDING and eager.beats_builtin(x, sizes)
+        slower = mode in BLENDING and is_eager_on_cpu(x) and tuned("resizing").beats_builtin(x, sizes)
         if not slower and (y := operator(x, sizes, mode, coordinates)) is not None:
             return y
     axes = [Axis(n, m, k, mode, coordinates) for n, m, k in zip(lengths, sizes, scales, strict=True)]
-    if first == 2 and all(eager.applies(x, axis) for axis in axes) and (name := eager.torch_mode(x, axes)):
-        return F.interpolate(x, list(sizes), mode=name)
+    plain = first == 2 and all(_is_plain(x, axis) for axis in axes)
+    if plain and (y := tuned("resizing").in_one_pass(x, axes)) is not None:
+        return y
     return _by_axes(x.float() if mode in BLENDING and x.dtype != torch.float64 else x, axes).to(x.dtype)
+
+
+def _is_plain(x: Tensor, axis: Axis) -> bool:
+    return is_eager_on_cpu(x) and x.numel() > 0 and not isinstance(axis.scale, Tensor)
 
 
 def _by_axes(x: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -57,7 +62,7 @@ def _by_axes(x: Tensor, axes: Sequence[Axis]) -> Tensor:
     dims = [0, x.ndim - 1, *range(1, x.ndim - 1)] if innermost else list(range(x.ndim))
     y = from_nchw(x, "NHWC") if innermost else x
     for dim, axis in zip(dims[::-1], axes[::-1], strict=False):
-        y = (eager.apply_taps if eager.applies(y, axis) else apply_taps)(y, dim, axis)
+        y = (tuned("resizing").apply_taps if _is_plain(y, axis) else apply_taps)(y, dim, axis)
     return to_nchw(y, "NHWC") if innermost else y
 
 

@@ -8,7 +8,8 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,17 +17,18 @@ import torch
 from torch import Tensor
 
 from . import teams
-from .compiler import Compiled, has_openmp
-from .indices import Index, Symbol
+from .compiler import Compiled, has_openmp, usable_threads
+from .indices import Index, Integer, Symbol
 from .memory import Buffer, Kernel
 from .target import Target, host
-from .vectors import Vector
+from .vectors import TYPES, Vector
 
-SLOTS = 12
+SLOTS = 32
 """Of a row in a table: the kernel's address, then its arguments."""
 LARGEST_COUNT = 2**31 - 1
 
-_ANY_SIZE = 2**100
+_ANY_SIZE = 2**200
+_FEWEST_SHARED = 2**15  # Values. As in torch, fewer are not worth waking other threads for.
 _COMPILING = threading.Lock()
 _KEPT: list[Compiled] = []
 _WORKER = f"""
@@ -71,11 +73,16 @@ class Routine(Kernel):
         """A float, in every lane."""
         return Vector(self, self._argument("<1 x float>"), torch.float32, 1).shuffle([0] * self.target.lanes)
 
-    def local(self, size: int) -> Buffer:
-        """Floats on this thread's stack."""
-        buffer = Buffer(size)
-        self.pointers[buffer] = self.slot(f"[{size} x float], align 64"), 0
+    def local(self, size: int, dtype: torch.dtype = torch.float32) -> Buffer:
+        """Elements on this thread's stack."""
+        buffer = Buffer(size, dtype)
+        self.pointers[buffer] = self.slot(f"[{size} x {TYPES[dtype]}], align 64"), 0
         return buffer
+
+    def whole(self, buffer: Buffer, index: Integer) -> Index:
+        """A count from a buffer of integers."""
+        name = self.load(buffer, index, [0], 1).to(torch.int64).first()
+        return Index.of(Symbol(name, 0, LARGEST_COUNT))
 
     def aligned(self, buffer: Buffer, index: Index) -> Buffer:
         """The rest of ``buffer`` from the first cache line that starts at or after an element."""
@@ -83,18 +90,6 @@ class Routine(Kernel):
         rest = Buffer(_ANY_SIZE, buffer.dtype)
         self.pointers[rest] = self.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", ahead), ("i64", "-64")), 0
         return rest
-
-    def tiles(self, count: Index, size: int) -> Index:
-        """How many runs of ``size`` cover ``count`` items."""
-        return self.divmod(count + (size - 1), size)[0]
-
-    def start(self, tile: Index, count: Index, size: int) -> Index:
-        """Where one of them starts. The last overlaps the one before it, so that none is partial."""
-        return self.minimum(tile * size, count - size)
-
-    def product(self, a: Index, b: Index) -> Index:
-        name = self.pure(f"mul nsw i64 {self.value(a)}, {self.value(b)}")
-        return Index.of(Symbol(name, a.low * b.low, a.high * b.high))
 
     def total(self, x: Vector) -> Vector:
         """The sum of the lanes, in every lane."""
@@ -113,6 +108,19 @@ class Routine(Kernel):
         self._taken += 1
         assert self._taken < SLOTS
         return self.fresh(f"load {kind}, ptr {self.pure(f'getelementptr i64, ptr %row, i64 {self._taken}')}")
+
+
+@dataclass
+class Known:
+    """A routine's arguments as views and numbers, for a step of a plan. Its accesses are then proved."""
+
+    items: Iterator[Any]
+
+    def buffer(self, dtype: torch.dtype = torch.float32) -> Buffer:
+        return next(self.items).buffer
+
+    def count(self, least: int = 0) -> Index:
+        return Index(next(self.items))
 
 
 class Call(NamedTuple):
@@ -183,3 +191,8 @@ def run(table: np.ndarray, threads: int) -> None:
     """Make the calls in order, each on all threads, in one parallel region."""
     if len(table):
         _runner()(threads, table.ctypes.data, len(table))
+
+
+def run_one(call: Call, values: int) -> None:
+    """Make a call that writes so many values."""
+    run(table_of([call]), usable_threads() if values >= _FEWEST_SHARED else 1)

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
+import torch
 
 from ....support.internals import extension_path
+from .flow import MOST_THREADS
 from .target import Target
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield")
@@ -24,6 +26,10 @@ def has_openmp() -> bool:
     for name, address in addresses.items():
         llvm.add_symbol(name, address)
     return True
+
+
+def usable_threads() -> int:
+    return min(torch.get_num_threads(), MOST_THREADS) if has_openmp() else 1
 
 
 class Compiled:

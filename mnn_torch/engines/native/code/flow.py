@@ -10,6 +10,7 @@ from .indices import Index, Integer, Symbol
 from .target import Target
 
 MOST_THREADS = 1024
+_DIVMOD = ("udiv", "urem")
 _ITEMS_A_THREAD = 16  # With fewer items than this, one more or less would show in a thread's time.
 
 
@@ -94,6 +95,27 @@ class Code:
         whole = self.pure(f"udiv i64 {self.value(index)}, {divisor}")
         quotient = Index.of(Symbol(whole, index.low // divisor, index.high // divisor))
         return quotient, Index.of(Symbol(self.value(index - quotient * divisor), 0, divisor - 1))
+
+    def tiles(self, count: Index, size: int) -> Index:
+        """How many runs of ``size`` cover ``count`` items."""
+        return self.divmod(count + (size - 1), size)[0]
+
+    def start(self, tile: Index, count: Index, size: int) -> Index:
+        """Where one of them starts. The last overlaps the one before it, so that none is partial."""
+        return self.minimum(tile * size, count - size)
+
+    def product(self, a: Index, b: Index) -> Index:
+        if not a.terms or not b.terms:
+            return b * a.constant if not a.terms else a * b.constant
+        assert a.low >= 0 and b.low >= 0
+        name = self.pure(f"mul nsw i64 {self.value(a)}, {self.value(b)}")
+        return Index.of(Symbol(name, a.low * b.low, a.high * b.high))
+
+    def split(self, flat: Index, size: Index) -> tuple[Index, Index]:
+        """``divmod`` by a count that may be known only at run time."""
+        assert flat.low >= 0 and size.low > 0
+        quotient, rest = (self.pure(f"{op} i64 {self.value(flat)}, {self.value(size)}") for op in _DIVMOD)
+        return Index.of(Symbol(quotient, 0, flat.high // size.low)), Index.of(Symbol(rest, 0, size.high - 1))
 
     def unravel(self, flat: Integer, sizes: Sequence[int]) -> list[Index]:
         """The coordinates of an element in row-major order."""

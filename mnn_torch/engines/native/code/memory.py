@@ -110,13 +110,28 @@ class Kernel(Code):
         if all(x.lanes == 1 for x, _, _ in picks):
             return self.load(buffer, index, offsets, lanes)
         low, high = min(0, *offsets) + reach[0], max(0, *offsets) + reach[1]
-        base, dtype = self.address(buffer, index + low, high - low + 1), _stored(buffer)
-        pointers = self.pure(f"getelementptr {TYPES[dtype]}, ptr {base}, {' '.join((steps - low).typed)}")
+        base = self.address(buffer, index + low, high - low + 1)
+        return self._gathered(buffer, base, steps - low, _stored(buffer)).to(buffer.dtype)
+
+    def take(self, buffer: Buffer, index: Index, steps: Vector, last: Index, dtype: torch.dtype) -> Vector:
+        """For each lane, what lies so many elements past ``index`` but at most ``last``, as ``dtype``."""
+        buffer.check(index + last, dtype.itemsize // buffer.dtype.itemsize)
+        steps = steps.intrinsic("umin", self.spread(last))
+        return self._gathered(buffer, self.address(buffer, index, 1), steps, dtype)
+
+    def spread(self, count: Index) -> Vector:
+        """A count as int32, in every lane."""
+        one = Vector(self, self.pure(f"bitcast i64 {self.value(count)} to <1 x i64>"), torch.int64, 1)
+        return one.to(torch.int32).shuffle([0] * self.target.lanes)
+
+    def _gathered(self, buffer: Buffer, base: str, steps: Vector, dtype: torch.dtype) -> Vector:
+        lanes, element = steps.lanes, _stored(buffer)
+        pointers = self.pure(f"getelementptr {TYPES[element]}, ptr {base}, {' '.join(steps.typed)}")
         name = f"llvm.masked.gather.{suffix_of(dtype, lanes)}.v{lanes}p0"
         rest = Vector.full(self, True, torch.bool).typed, Vector.full(self, 0, dtype).typed
-        arguments = (f"<{lanes} x ptr>", pointers), ("i32", str(dtype.itemsize)), *rest
+        arguments = (f"<{lanes} x ptr>", pointers), ("i32", str(element.itemsize)), *rest
         found = self.call(kind_of(dtype, lanes), name, *arguments, pure=False)
-        return Vector(self, found, dtype, lanes).to(buffer.dtype)
+        return Vector(self, found, dtype, lanes)
 
     def prefetch(self, buffer: Buffer, index: Integer) -> None:
         """Ask for a cache line ahead of its use. Any address is safe."""

@@ -11,6 +11,7 @@ from . import (
     recurrent,
     reductions,
     resizing,
+    warping,
 )
 from .registry import lower
 
@@ -26,4 +27,5 @@ __all__ = [
     "recurrent",
     "reductions",
     "resizing",
+    "warping",
 ]

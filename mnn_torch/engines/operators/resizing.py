@@ -1,4 +1,4 @@
-"""Quicker ways to apply one axis's taps, for plain calls on the CPU.
+"""Quicker ways to apply a resize's taps.
 
 Resizing an axis is a linear map, so its gradient is the transposed map, and each is the other's derivative.
 """
@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ops.resizing.coordinates import BLENDING, Axis
 from ...support.devices import is_eager_on_cpu
-from .coordinates import BLENDING, Axis
+from ...support.tracing import channels_innermost
 
 _CPU = torch.device("cpu")
 _SHORTEST_ROW = 4
@@ -23,20 +24,37 @@ _KEPT_ROWS = 2**16  # Larger tables are not cached, which holds a bilinear entry
 
 def beats_builtin(x: Tensor, sizes: Sequence[int]) -> bool:
     """Whether two bilinear passes over (N, C, H, W) are quicker than ``F.interpolate``."""
-    return is_eager_on_cpu(x) and not _learns(x) and math.prod((*x.shape[:2], *sizes)) >= _FEWEST_VALUES
+    return not _learns(x) and math.prod((*x.shape[:2], *sizes)) >= _FEWEST_VALUES
 
 
-def applies(x: Tensor, axis: Axis) -> bool:
-    return is_eager_on_cpu(x) and x.numel() > 0 and not isinstance(axis.scale, Tensor)
-
-
-def torch_mode(x: Tensor, axes: Sequence[Axis]) -> str | None:
-    """The mode of ``F.interpolate`` that picks the same pixels, where its backward pass is the quicker."""
-    if not _learns(x) or not 1 <= len(axes) <= 3 or axes[0].mode in BLENDING:
+def in_one_pass(x: Tensor, axes: Sequence[Axis]) -> Tensor | None:
+    """All axes of (N, C, ...) at once, where that makes a step of training quicker."""
+    if not _learns(x) or not 1 <= len(axes) <= 3:
         return None
-    return next(
-        (mode for mode in ("nearest", "nearest-exact") if all(_picks_alike(a, mode) for a in axes)), None
-    )
+    if axes[0].mode not in BLENDING:
+        alike = (mode for mode in ("nearest", "nearest-exact") if all(_picks_alike(a, mode) for a in axes))
+        return F.interpolate(x, [a.outputs for a in axes], mode=mode) if (mode := next(alike, None)) else None
+    if axes[0].mode != "bilinear" or len(axes) != 2 or not channels_innermost(x):
+        return None
+    from ..native.kernels import blend  # Inference should not wait for LLVM.
+
+    return _Blend.apply(x, tuple(axes), False) if blend.fits(x, [a.outputs for a in axes]) else None
+
+
+class _Blend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: tuple[Axis, ...], transposed: bool) -> Tensor:
+        from ..native.kernels import blend
+
+        ctx.back = axes, not transposed
+        return blend.blend(x, *(_kept_row_tables(1, axis, transposed) for axis in axes))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        axes, transposed = ctx.back
+        if is_eager_on_cpu(gradient):
+            return _Blend.apply(gradient, axes, transposed), None, None
+        return apply_taps(apply_taps(gradient, 3, axes[1], transposed), 2, axes[0], transposed), None, None
 
 
 @functools.lru_cache(maxsize=64)
