@@ -136,12 +136,8 @@ class Builder(Graph):
         ):
             return a
         order = a.order or b.order
-        if (
-            order
-            and len(order) == len(shape)
-            and all(x.const is not None or x.order == order for x in (a, b))
-        ):
-            a, b = (self.permute(self.with_rank(x, len(shape)), inverse(order)) for x in (a, b))
+        if order and len(order) == len(shape) and all(_turns_freely(x, order) for x in (a, b)):
+            a, b = (self._turned(self.with_rank(x, len(shape)), inverse(order)) for x in (a, b))
             return self.permute(self.binary(name, a, b), order)
         if name in _COMPARISONS and a.is_float:
             # Where it broadcasts anything but one number, MNN compares the bits of floats.
@@ -266,6 +262,10 @@ class Builder(Graph):
     def merge_axes(self, x: Value, start: int, stop: int) -> Value:
         return self.reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
 
+    def _turned(self, x: Value, dims: Sequence[int]) -> Value:
+        is_plain = x.const is None and x.order is None
+        return self.reshape(x, [x.shape[dim] for dim in dims]) if is_plain else self.permute(x, dims)
+
     def _operands(self, a: Value, b: Value, shape: Shape, packs: bool) -> tuple[list[Wire], Wire | None]:
         """The wires for a BinaryOp, and one with the shape and layout of its result unless that is plain."""
         pair = [a, b]
@@ -290,3 +290,9 @@ class Builder(Graph):
                 continue
             return [wire, x.wire] if i else [x.wire, wire], x.wire
         return [self.plain(x) for x in pair], None
+
+
+def _turns_freely(x: Value, order: Sequence[int]) -> bool:
+    """Whether ``x`` takes the axes of another operand's wire without moving an element."""
+    places = [place for place, size in zip(order[::-1], x.shape[::-1], strict=False) if size != 1]
+    return x.const is not None or x.order == order or (x.order is None and places == sorted(places)[::-1])

@@ -131,6 +131,8 @@ class Graph:
             return x
         if x.const is not None and is_fixed(*shape):
             return constant(x.const.reshape(shape))
+        if x.order is not None and (regrouped := _regrouped(x, shape)):
+            return regrouped
         if x.order is not None or x.const is not None:
             return Value(shape, x.dtype, self.plain(x, narrow=True))
         return replace(x, shape=shape)
@@ -223,6 +225,20 @@ class Graph:
             result = self.add(OpType.Reshape, table, [wire, *computed], shape, wire.dtype, wire.layout)
         result.step.note = "reshaped"
         return result
+
+
+def _regrouped(x: Value, shape: Shape) -> Value | None:
+    """A reshape that puts off the transpose further, if the axes that change are neighbours in the wire."""
+    assert x.order is not None
+    shortest = min(x.rank, len(shape))
+    head = next((i for i in range(shortest) if x.shape[i] != shape[i]), shortest)
+    tail = next((i for i in range(shortest - head) if x.shape[-1 - i] != shape[-1 - i]), shortest - head)
+    old, count = x.order[head : x.rank - tail], len(shape) - head - tail
+    if not old or not count or old != tuple(range(old[0], old[0] + len(old))):
+        return None
+    kept = [place + (count - len(old)) * (place > old[0]) for place in x.order]
+    order = (*kept[:head], *range(old[0], old[0] + count), *kept[x.rank - tail :])
+    return replace(x, shape=shape, order=None if order == tuple(range(len(shape))) else order)
 
 
 def data_type(dtype: torch.dtype) -> DataType:

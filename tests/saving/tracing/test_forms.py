@@ -169,6 +169,20 @@ def test_one_sample_gets_mnns_attention(options, written):
         assert "Attention" not in written(_attention(**options), *inputs, shapes=shapes)
 
 
+@pytest.mark.parametrize(("batch", "length"), [(1, 130), (2, 9)])
+def test_heads_are_laid_out_by_unpacking_alone(batch, length, written):
+    layers = {name: nn.Linear(16, 16) for name in "qkvo"}
+
+    def forward(x, mask):
+        q, k, v = (layers[name](x).view(batch, length, 4, 4).transpose(1, 2) for name in "qkv")
+        y = F.scaled_dot_product_attention(q, k, v, mask)
+        return layers["o"](y.transpose(1, 2).reshape(x.shape))
+
+    inputs = torch.randn(batch, length, 16), torch.rand(batch, 1, 1, length) > 0.3
+    kinds = written(Function(forward, **layers), inputs)
+    assert (kinds["Permute"], kinds["MatMul"]) == (2, 2)  # Of the input and of the output.
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_query_that_sees_nothing_gives_zeros(batch, written):
     mask = torch.ones(70, 70, dtype=torch.bool).tril(-2).expand(batch, 1, -1, -1)

@@ -12,6 +12,7 @@ from .reduction import softmax
 
 _HIDDEN = torch.finfo(torch.float32).min
 _SWAP_HEADS = (0, 2, 1, 3)
+_MANY_SCORES, _MOST_SCORES = 2**16, 2**22
 
 
 @emits(aten.scaled_dot_product_attention.default)
@@ -39,7 +40,7 @@ def attention(
         seen = None if causal else g.cast(g.reduce("MAXIMUM", visible, [mask.rank - 1]), q.dtype)
         mask = g.where(visible, g.value(0, q.dtype) if mask is visible else mask, _HIDDEN)
     default = q.shape[-1] ** -0.5
-    if _fuses(q, k, v, mask):
+    if _fuses(q, k, v, mask) and not _is_quicker_apart(q):
         y = _fused(g, mul(g, q, (scale or default) / default), k, v, mask)
         if seen is not None:
             y = g.binary("MUL", y, g.permute(g.with_rank(seen, 4), _SWAP_HEADS))
@@ -60,6 +61,11 @@ def _fuses(q: Value, k: Value, v: Value, mask: Value | None) -> bool:
         return False
     same = q.shape[2:] == k.shape[2:] and q.shape[2] != 1 and is_fixed(q.shape[1], k.shape[1], q.shape[3])
     return same and q.shape[1] % k.shape[1] == 0 and (mask is None or all(n == 1 for n in mask.shape[:-2]))
+
+
+def _is_quicker_apart(q: Value) -> bool:
+    """MNN's op masks its scores one at a time, which takes a tenth longer, but it never holds them all."""
+    return is_fixed(*q.shape) and _MANY_SCORES <= q.shape[1] * q.shape[2] ** 2 <= _MOST_SCORES
 
 
 def _fused(g: Builder, q: Value, k: Value, v: Value, mask: Value | None) -> Value:

@@ -9,7 +9,7 @@ from ....format.schema import MatMul, OpType
 from ..builder import Builder
 from ..folding import Product, with_factor
 from ..registry import aten, emits
-from ..values import Unsupported, Value, broadcast_shape, constant
+from ..values import Unsupported, Value, broadcast_shape, constant, inverse
 from .convolution import Window, convolve
 from .elementwise import add
 
@@ -40,11 +40,14 @@ def matmul(g: Builder, a: Value, b: Value) -> Value:
         y = _as_convolution(g, a, constant(b.const.reshape(b.shape[-2:]).t()[:, :, None, None]))
         return g.reshape(y, shape)
     (a, flips_a), (b, flips_b) = _untransposed(g, a), _untransposed(g, b)
+    # Where the columns are an image's channels, the transposed product has them first again.
+    if turned := flips_b and b.source is not None and b.wire.is_packed and math.prod(b.wire.shape[2:]) != 1:
+        a, flips_a, b, flips_b = b, False, a, not flips_a
     sizes = a.shape[-1 if flips_a else -2], b.shape[-2 if flips_b else -1]
     like = Value((*broadcast_shape(a.shape[:-2], b.shape[:-2]), *sizes), a.dtype)
     y = g.op(OpType.MatMul, MatMul(transpose_a=flips_a, transpose_b=flips_b), a, b, like=like)
     y.wire.step.note = Product(a, b)
-    return g.reshape(y, shape)
+    return g.reshape(g.permute(y, [*range(y.rank - 2), -1, -2]) if turned else y, shape)
 
 
 @emits(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
@@ -66,11 +69,17 @@ def grouped_matmul(
 def _as_convolution(g: Builder, x: Value, weight: Value) -> Value:
     x, weight = with_factor(g, x, weight)
     channels_last = (0, *range(2, x.rank), 1)
-    if x.order == channels_last and x.rank <= 4 and x.wire.is_packed:
-        image = g.unpermuted(x)
+    if (x.order == channels_last and x.rank <= 4) or (x.rank == 3 and _splits_into_heads(g.node)):
+        image = g.permute(x, inverse(channels_last))
         y = convolve(g, g.as_image(image), weight, None, Window())
         return g.permute(g.reshape(y, image.with_size(1, weight.shape[0])), channels_last)
     return convolve(g, g.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1], 1, 1)), weight, None, Window())
+
+
+def _splits_into_heads(node: torch.fx.Node) -> bool:
+    """Whether a layer gives attention its heads. With channels first, unpacking alone lays those out."""
+    views = [x for x in node.users if x.target in (aten.view.default, aten._unsafe_view.default)]
+    return len(views) == 1 and views[0].meta["val"].ndim == 4 and node.meta["val"].ndim == 3
 
 
 def _untransposed(g: Builder, x: Value) -> tuple[Value, bool]:
