@@ -133,6 +133,23 @@ def test_a_mask_that_hides_nothing_is_dropped_at_free_sizes(hidden, written):
     assert ("BinaryOp" in kinds) == hidden
 
 
+@pytest.mark.parametrize("channels", [1, 5])
+@pytest.mark.parametrize(
+    ("settings", "crops"),
+    [
+        ({"padding": 1}, False),
+        ({"padding": (4, 2), "dilation": 2}, False),
+        ({"padding": 3}, True),
+        ({"padding": 1, "output_padding": 1}, True),
+    ],
+    ids=str,
+)
+def test_a_depthwise_deconvolution_crops_for_itself_where_mnn_can(channels, settings, crops, written):
+    module = nn.ConvTranspose2d(channels, channels, 3, 2, groups=channels, **settings)
+    kinds = written(module, (torch.randn(2, channels, 3, 7),))
+    assert (kinds["DeconvolutionDepthwise"], "StridedSlice" in kinds) == (1, crops)
+
+
 def test_transposes_around_a_linear_layer_cancel(written):
     conv, linear = nn.Conv2d(3, 5, 1), nn.Linear(5, 6)
     module = Function(

@@ -89,7 +89,7 @@ def convolve(
     outputs = weight.shape[1] * groups if transposed else weight.shape[0]
     shape = shape or (x.shape[0], outputs, *window.sizes(x, weight.shape[2:]))
     stored = weight.const is not None
-    depthwise = x.rank == 4 and stored and 1 < groups == channels == outputs
+    depthwise = x.rank == 4 and stored and groups == channels == outputs and (groups > 1 or transposed)
     if bias is not None and (bias.const is None or not stored):
         bias = g.reshape(bias, (outputs, *[1] * (x.rank - 2)))
         return g.binary("ADD", convolve(g, x, weight, None, window, shape), bias)
@@ -99,7 +99,7 @@ def convolve(
         parts = zip(g.chunks(x, 1, groups), g.chunks(weight, 0, groups), biases, strict=True)
         part_shape = (shape[0], outputs // groups, *shape[2:])
         return g.concat([convolve(g, *part, window._replace(groups=1), part_shape) for part in parts], 1)
-    if transposed and (any(window.extra or ()) or (depthwise and any(window.after))):
+    if transposed and (any(window.extra or ()) or (depthwise and not _pads_little(window, weight.shape[2:]))):
         return _cropped(g, x, weight, bias, window, shape)
     if weight.const is None:
         if x.rank == 5:
@@ -138,12 +138,18 @@ def with_padding(x: Value, window: Window) -> tuple[Value, Window]:
     return note.image, window._replace(before=before, after=after)
 
 
+def _pads_little(window: Window, kernel: Ints) -> bool:
+    """Whether both ends lose the same, and no pixel all its taps. That would crash MNN's depthwise kernel."""
+    axes = zip(window.before, window.after, kernel, window.dilation, strict=True)
+    return all(after == 0 or before == after <= (k - 1) * d for before, after, k, d in axes)
+
+
 def _cropped(g: Builder, x: Value, weight: Value, bias: Value | None, window: Window, shape: Shape) -> Value:
     """A transposed convolution with its padding apart: MNN mishandles uneven and large amounts."""
     assert window.extra is not None
     none = [0] * len(window.extra)
     spill = [max(extra - after, 0) for extra, after in zip(window.extra, window.after, strict=True)]
-    if x.rank == 4 and window.groups == 1 and not any(spill):
+    if x.rank == 4 and window.groups == 1 and weight.shape[:2] != (1, 1) and not any(spill):
         after = [after - extra for extra, after in zip(window.extra, window.after, strict=True)]
         return convolve(g, x, weight, bias, window._replace(after=after, extra=none), shape)
     y = convolve(
