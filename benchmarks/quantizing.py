@@ -3,7 +3,8 @@
     MNN_TORCH_CORPUS=FOLDER python benchmarks/quantizing.py [--quick] [--time] [--kinds KIND ...] [MODEL ...]
 
 The error is the L2 distance from the float model's output over that output's L2 norm, for the worst output.
-Each row gives it twice: on other crops of the calibration photos, and on crops of other photos.
+Each row gives it twice: on 256 other crops of the calibration photos, and on 64 crops of other photos. With a
+handful, one or two crops that a model is touchy about would decide the figure.
 MNN's side is the best of KL and EMA for int8, and of ``--hqq`` with four block sizes for 4 bits. Its files
 are kept in ``--cache``. ``--time`` adds the seconds that ``quantize`` took, and each int8 file's time in MNN.
 """
@@ -24,6 +25,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import mnn_torch
+from mnn_torch.format import open_model
+from mnn_torch.format.interface import output_names
 from mnn_torch.runtime import MNNProcess, MNNRuntimeError, jobs
 
 MODELS = (
@@ -66,16 +69,18 @@ class Subject:
         low, high = self.input["range"]
         self.normal = (high - low) / 255
         self.mean = -low / self.normal
-        self.pictures, others = np.split(crops(CALIBRATION, 40, *self.size), [32])
-        self.tests = [self.tensors(others), self.tensors(crops(TEST, 8, *self.size))]
+        self.pictures, others = np.split(crops(CALIBRATION, 32 + 256, *self.size), [32])
+        self.tests = [self.tensors(others), self.tensors(crops(TEST, 64, *self.size))]
 
     def tensors(self, pictures):
         x = ((pictures - self.mean) * self.normal).astype(np.float32)
         return [item[None] for item in (x if self.channels_last else x.transpose(0, 3, 1, 2).copy())]
 
     def outputs(self, path, test, process):
-        runs = [process.call(jobs.run, str(path), {self.input["name"]: x}) for x in test]
-        return {name: np.concatenate([run[name].ravel() for run in runs]) for name in runs[0]}
+        from quantizing import results  # The child cannot import a function of __main__.
+
+        names = list(output_names(open_model(self.path).net))
+        return process.call(results, str(path), self.input["name"], test, self.input["layout"], names)
 
     def errors(self, path, process):
         """On other crops of the calibration photos, and on other photos."""
@@ -126,6 +131,19 @@ class Subject:
         return path, time.perf_counter() - start
 
 
+def results(path, name, samples, layout, outputs):
+    """In MNN's process: each output for all samples, flat. Winograd is off."""
+    import MNN
+
+    manager = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": 1, "precision": 1},))
+    manager.set_hint(3, 0)
+    module = MNN.nn.load_module_from_file(path, [name], outputs, runtime_manager=manager)
+    runs = [
+        [jobs.to_array(y).ravel() for y in module.forward([jobs.to_variable(x, layout)])] for x in samples
+    ]
+    return dict(zip(outputs, map(np.concatenate, zip(*runs, strict=True)), strict=True))
+
+
 def milliseconds(paths, name, x, layout):
     """In MNN's process: each file's median time on two threads, taking turns."""
     import MNN
@@ -155,7 +173,7 @@ def compare(subject, kind, process, timed):
     if timed:
         row += f"  made in {seconds:.1f} s"
     if timed and kind == "int8":
-        from quantizing import milliseconds  # The child cannot import a function of __main__.
+        from quantizing import milliseconds
 
         given = subject.input["name"], subject.tests[0][0], subject.input["layout"]
         with contextlib.suppress(MNNRuntimeError):

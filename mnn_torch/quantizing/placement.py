@@ -70,7 +70,7 @@ class Placement:
         for op in self.ops:
             if op.output_indexes[0] in self.layers and op.main.common.relu6:
                 self._capped.add(op.output_indexes[0])
-            elif (sources := self._copied(op)) and self._capped.issuperset(sources):
+            elif (sources := self.copied(op)) and self._capped.issuperset(sources):
                 self._capped.update(op.output_indexes)
         for tensor in sorted(self.layers):
             self._declare(tensor)
@@ -141,7 +141,7 @@ class Placement:
         new = replace(old, scale=float(np.float32(old.scale * (1 - 2**-10))))
         grids.update(dict.fromkeys([target] if source in group else group, new))
 
-    def _copied(self, op: Op) -> list[int]:
+    def copied(self, op: Op) -> list[int]:
         """The tensors whose codes the op passes on."""
         if has(op.type, Trait.VIEW):
             return [op.input_indexes[i] for i in data_inputs(op) if i < len(op.input_indexes)]
@@ -154,7 +154,7 @@ class Placement:
         while self.readers[tensor := op.input_indexes[0]] == 1 and tensor in self.writers:
             if tensor in self.layers:
                 return tensor
-            if not has((op := self.writers[tensor]).type, Trait.VIEW) or len(self._copied(op)) != 1:
+            if not has((op := self.writers[tensor]).type, Trait.VIEW) or len(self.copied(op)) != 1:
                 break
         return None
 
@@ -164,7 +164,7 @@ class Placement:
             if tensor in self._declared:
                 continue
             self._declared[tensor] = None
-            sources = self._copied(self.writers[tensor]) if tensor in self.writers else []
+            sources = self.copied(self.writers[tensor]) if tensor in self.writers else []
             pending += sources
             # A ReLU6 cannot share its grid with larger numbers.
             self._sets.join(
@@ -198,7 +198,7 @@ class Placement:
             group, op = groups[self._sets.find(tensor)], self.writers.get(tensor, Op())
             group.tensors.append(tensor)
             group.capped |= tensor in self._capped
-            copied = self._copied(op) if op.type != OpType.ReLU else []
+            copied = self.copied(op) if op.type != OpType.ReLU else []
             if copied and all(x in covered and self._sets.find(x) == self._sets.find(tensor) for x in copied):
                 covered.add(tensor)
             elif tensor in self.network.nodes and tensor not in discarded:

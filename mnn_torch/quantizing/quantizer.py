@@ -15,7 +15,6 @@ from ..format.weights import conv_weight
 from ..graph.traits import Trait, has
 from ..model.module import Model
 from ..ops.quantized.convolution import Int8Conv2d
-from ..ops.quantized.rounding import Grid
 from ..saving.solver import Scheme
 from ..support.internals import tree_leaves
 from . import equalizing
@@ -25,9 +24,10 @@ from .data import Sample
 from .fitting import Fit, fit_layers
 from .network import Network, Site, has_weights, imported
 from .placement import Group, Placement
-from .ranges import choose_grid
+from .ranges import Choice, choose_grid
 from .results import QuantizedLayer
 from .survey import survey
+from .ties import tie_scales
 
 Stage = Callable[[str, int], Callable[[], None]]
 """Starts a named stage of some steps, and returns the function to call after each."""
@@ -120,6 +120,7 @@ class Quantizer:
             )
             for group in placement.groups
         }
+        chosen = tie_scales(placement, self.values, chosen)
         net = self._with_plain_rounding(self.network.records())
 
         def finished(fits: Mapping[Site, Fit]) -> Net:
@@ -131,7 +132,7 @@ class Quantizer:
                 elif scheme.symmetric:
                     p = encode_conv(p, p.weight, 8, symmetric=True)
                 ops[site.position] = replace(ops[site.position], main=p)
-            grids = {group: grid for group, (grid, _) in chosen.items()}
+            grids = {group: choice.grid for group, choice in chosen.items()}
             return (
                 placement.annotate(replace(net, oplists=ops), grids) if grids else replace(net, oplists=ops)
             )
@@ -207,10 +208,10 @@ class Quantizer:
         model: Model,
         bits: Mapping[Site, int],
         fits: Mapping[Site, Fit],
-        grids: Mapping[Group, tuple[Grid, float]],
+        grids: Mapping[Group, Choice],
     ) -> dict[Site, QuantizedLayer]:
         harms, sites = dict.fromkeys(bits, 0.0), [site for site in bits if self._in_int8(site, bits[site])]
-        for group, (_, harm) in grids.items():
+        for group, (_, harm, _) in grids.items():
             writers = [site for site in sites if self._op(site).output_indexes[0] in group.tensors]
             blamed = writers or [site for site in sites if self._op(site).input_indexes[0] in group.tensors]
             for site in blamed:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +24,43 @@ _COHERENCE = 4
 """Clipped values lie together and err the same way, so they harm more than independent noise would."""
 
 
-def choose_grid(seen: Sequence[Values], capped: bool, rectified: bool) -> tuple[Grid, float]:
-    """One grid for these tensors, and the squared error that it causes.
+class Costs(NamedTuple):
+    """The squared errors of the outputs that a grid's rounding and clipping cause."""
+
+    harm: float
+    """For noise of variance 1."""
+    edges: Tensor
+    below: Tensor
+    above: Tensor
+    """For a grid that starts, or ends, at each of ``edges``."""
+
+    def cheapest(self) -> tuple[float, float]:
+        """The range that costs least."""
+        edges, starts, ends = self.edges, self.edges.clamp(max=0)[:, None], self.edges.clamp(min=0)
+        costs = self.harm * ((ends - starts) / 255) ** 2 / 12 + self.below[:, None] + self.above
+        first, last = divmod(int(torch.where(edges > edges[:, None], costs, math.inf).argmin()), len(edges))
+        start, end = float(starts[first]), float(ends[last])
+        return (start, end) if end > start else (float(edges[0]), float(edges[-1]))
+
+    def at(self, scale: float) -> tuple[float, Grid]:
+        """The least cost with this scale, and its grid. Room to spare goes above, or to both sides."""
+        edges, steps = self.edges.numpy(), np.arange(256 if self.edges[0] < 0 else 1)
+        costs = np.interp(-steps * scale, edges, self.below.numpy())
+        costs += np.interp((255 - steps) * scale, edges, self.above.numpy())
+        best = int(np.median(steps[costs == costs.min()]))
+        return self.harm * scale**2 / 12 + costs.min(), _spanning(-best * scale, 0, scale)
+
+
+class Choice(NamedTuple):
+    grid: Grid
+    harm: float
+    """The squared error that its rounding causes."""
+    costs: Costs | None = None
+    """Of other grids, if another would do."""
+
+
+def choose_grid(seen: Sequence[Values], capped: bool, rectified: bool) -> Choice:
+    """One grid for these tensors.
 
     A ``capped`` one ends by 6. ``rectified`` tensors only feed activation functions, which may ignore much of
     their negative side.
@@ -32,17 +68,18 @@ def choose_grid(seen: Sequence[Values], capped: bool, rectified: bool) -> tuple[
     low = min(0.0, *(float(x.lows.min()) for x in seen))
     high = max(0.0, *(float(x.highs.max()) for x in seen))
     if high - low < 1e-20:
-        return _spanning(0.0, 6.0), 0.0
+        return Choice(_spanning(0.0, 6.0), 0.0)
     harm = sum(float(x.harm.sum()) for x in seen)
     surges = _surges(seen)
     likely = torch.cat([x.likely(max(_UNSEEN)).flatten() for x in seen]).tolist()
     floor = low if _is_bound([-x.lows for x in seen]) else min([low * max(surges), *likely])
     ceiling = high if _is_bound([x.highs for x in seen]) else max([high * max(surges), *likely])
     ceiling = min(ceiling, 6.0) if capped else ceiling
-    grid = _spanning(*(_cheapest(seen, floor, ceiling, surges, rectified) if harm else (floor, ceiling)))
+    costs = _costs(seen, floor, ceiling, surges, rectified) if harm else None
+    grid = free = _spanning(*(costs.cheapest() if costs else (floor, ceiling)))
     if not capped and len(seen) == 1:
         grid = min([grid, *_on_lattice(seen[0].values, low, high)], key=lambda grid: _harm(seen[0], grid))
-    return grid, harm * grid.scale**2 / 12
+    return Choice(grid, harm * grid.scale**2 / 12, costs if grid is free and not capped else None)
 
 
 def _spanning(low: float, high: float, scale: float | None = None) -> Grid:
@@ -67,13 +104,10 @@ def _surges(seen: Sequence[Values]) -> dict[float, float]:
     return {1.0: 1.0} | {math.exp(spread * count): chance for count, chance in _SURGES.items()}
 
 
-def _cheapest(
+def _costs(
     seen: Sequence[Values], low: float, high: float, surges: Mapping[float, float], rectified: bool
-) -> tuple[float, float]:
-    """The part of a range for which rounding and clipping together cost least.
-
-    Clipping moves a value a long way, so its cost is the integral of the sensitivity along that way.
-    """
+) -> Costs:
+    """Clipping moves a value a long way, so its cost is the integral of the sensitivity along that way."""
     width, harm = (high - low) / _BINS, sum(float(x.harm.sum()) for x in seen)
     edges = low + width * torch.arange(_BINS + 1, dtype=torch.float64, device="cpu")
     counts, sums, population = (torch.zeros(_BINS, dtype=torch.float64, device="cpu") for _ in range(3))
@@ -102,11 +136,7 @@ def _cheapest(
     warped = torch.cat([sums.new_zeros(1), sums.new_tensor(slopes).maximum(least).sqrt().cumsum(0) * width])
     above = (warped[1:] - warped[:, None]).clamp(min=0) ** 2 @ population
     below = (warped[:, None] - warped[:-1]).clamp(min=0) ** 2 @ population
-    starts, ends = edges.clamp(max=0)[:, None], edges.clamp(min=0)
-    costs = harm * ((ends - starts) / 255) ** 2 / 12 + _COHERENCE * (below[:, None] + above)
-    first, last = divmod(int(torch.where(edges > edges[:, None], costs, math.inf).argmin()), _BINS + 1)
-    start, end = float(starts[first]), float(ends[last])
-    return (start, end) if end > start else (low, high)
+    return Costs(harm, edges, _COHERENCE * below, _COHERENCE * above)
 
 
 def _on_lattice(values: Tensor, low: float, high: float) -> list[Grid]:

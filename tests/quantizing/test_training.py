@@ -109,13 +109,14 @@ def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F81
     free = [{0: torch.export.Dim.AUTO}]
     full = accuracy(network.eval(), inputs=(images[:2],), input_names=["x"], dynamic_shapes=free)
     plain = accuracy(imported := mnn_torch.load(path), weights=3)
+    keep_rounded(loaded := mnn_torch.load(path))
     model = quantize(imported, images[::200], weights=3, activations=None, progress=False)
     fitted = accuracy(model)
-    fit(model.train(), images, labels, 300, 2e-3)
-    trained = accuracy(model)
-    print(
-        f"float {full:.1f}%, 3 bits without data {plain:.1f}%, quantize {fitted:.1f}%, trained {trained:.1f}%"
-    )
-    assert storages(path) == {"int3"}
-    assert trained - plain > (full - plain) / 2 > 0.5
-    assert trained > fitted > plain
+    assert fitted > plain
+    for name, start, before, rate in ("save", loaded, plain, 5e-3), ("quantize", model, fitted, 2e-3):
+        fit(start.train(), images, labels, 600, rate)
+        trained = accuracy(start)
+        print(f"float {full:.1f}%, 3 bits by {name} {before:.1f}%, trained {trained:.1f}%")
+        assert storages(path) == {"int3"}
+        assert trained - plain > (full - plain) / 2 > 0.5
+        assert trained > before
