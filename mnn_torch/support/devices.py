@@ -41,4 +41,7 @@ def is_eager_on_cpu(x: Tensor) -> bool:
     """Whether ``x`` is a tensor or a parameter whose memory may be read directly, with nothing watching."""
     if torch.compiler.is_compiling() or not x.is_cpu:
         return False
-    return is_eager(x.data if type(x) is nn.Parameter else x) and not internals.is_batched_gradient(x)
+    if not is_eager(x.data if type(x) is nn.Parameter else x) or internals.is_batched_gradient(x):
+        return False
+    # Autograd has zeros with no memory, as the gradient of sgn is, and views whose sign is only a flag.
+    return x.layout == torch.strided and not x.is_neg() and bool(x.data_ptr() or not x.numel())

@@ -198,6 +198,16 @@ def test_the_gradient_of_an_expanded_picture_is_the_sum_of_its_crops(by_definiti
     assert_close(gradient(), by_definition(gradient), rtol=1e-5, atol=1e-2)
 
 
+def test_tensors_whose_memory_does_not_hold_their_numbers():
+    x = pixels(1, 9, 12, 3).float().requires_grad_()
+    (gradient,) = torch.autograd.grad(ops.image_process(x, 20).sgn().sum(), x)
+    assert not gradient.any()
+    flagged = torch.complex(x, -x).detach()[..., :1].conj().imag
+    options = {"source_format": "GRAY", "dest_format": "GRAY"}
+    expected = mnn(x[0, ..., :1].byte(), (20, 20), np.diag([12 / 20, 9 / 20, 1]), **options)
+    assert_same(ops.image_process(flagged, 20, **options)[0], expected)
+
+
 def test_samples_go_straight_into_a_padded_tensor():
     process, x = ops.ImageProcess((9, 30), **COLOURS), pixels(2, 20, 31, 3)
     expected = torch.stack([mnn(a, (9, 30), process.matrix_for((20, 31)), **COLOURS) for a in x])

@@ -36,3 +36,9 @@ def test_higher_and_batched_derivatives_are_torchs():
         lambda f: torch.autograd.functional.hvp(lambda x: f(x).square().sum(), x, x)[1],
     ):
         assert_close(*map(derivative, pair((5, 3))), rtol=0, atol=1e-4)
+
+
+def test_a_gradient_of_zeros_with_no_memory():
+    x = torch.rand(1, 16, 3, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
+    (gradient,) = torch.autograd.grad(ops.Interp(5)(x).sgn().sum(), x)
+    assert not gradient.any()
