@@ -99,7 +99,8 @@ class Network:
         for layer in self.program.children():
             untie(layer)
         alive = set(parts.graph.nodes)
-        self.nodes = {t: x.node for t, x in values.items() if x.node in alive and x.dtype.is_floating_point}
+        floats = {tensor: x for tensor, x in values.items() if x.dtype.is_floating_point}
+        self.nodes = {tensor: x.node for tensor, x in floats.items() if x.node and x.node in alive}
         """The node of each float tensor that is computed."""
         self.shapes = {tensor: x.meta.shape for tensor, x in values.items()}
         self.sites = list(self._sites())

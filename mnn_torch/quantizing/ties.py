@@ -66,15 +66,11 @@ def _ties(placement: Placement, values: Mapping[fx.Node, Values]) -> Iterator[_T
         output = op.output_indexes[0]
         if len(copied := placement.copied(op)) == 1 and copied[0] in groups and output not in groups:
             groups[output] = groups[copied[0]]
-        node, tensors = placement.network.nodes.get(output), (output, *op.input_indexes)
-        if (
-            node not in values
-            or not all(x in groups for x in tensors)
-            or output not in groups[output].sources
-        ):
+        if not groups.keys() >= {output, *op.input_indexes} or output not in groups[output].sources:
             continue
-        if (share := _exact_share(op, values[node])) and groups[output] not in map(groups.get, tensors[1:]):
-            yield _Tie(tuple(groups[x] for x in tensors), share * float(values[node].harm.sum()))
+        seen, operands = values.get(placement.network.nodes[output]), [groups[x] for x in op.input_indexes]
+        if seen and groups[output] not in operands and (share := _exact_share(op, seen)):
+            yield _Tie((groups[output], *operands), share * float(seen.harm.sum()))
 
 
 def _exact_share(op: Op, seen: Values) -> float:

@@ -1,7 +1,7 @@
 """Where a resize reads: MNN's float32 arithmetic for output sizes, source indices and weights."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +51,8 @@ def scaled_size(size: int, scale: float) -> int:
     if isinstance(size, Tensor):
         return (size.float() * scale).long()
     if exporting_onnx():
-        return math.floor(torch.sym_float(size) * scale)
+        traced: Any = torch.sym_float(size)
+        return math.floor(traced * scale)
     # Otherwise add half a unit in the last place, which doubles each time the product passes a power of two.
     mantissa, exponent = math.frexp(scale)
     numerator, denominator = int(mantissa * 2**24), 2 ** (24 - exponent)
