@@ -37,7 +37,7 @@ def test_model_that_reads_past_a_tensor_matches_mnn_up_to_there(name):
     net = open_model(corpus.path(name)).net
     operands = [net.tensor_name[index] for index in net.oplists[-1].input_indexes]
     again = oracle.run(corpus.path(name), corpus.inputs(name), [*operands, key])[key]
-    assert np.abs(again - expected).ravel()[defined:].max() > 100 * tolerance
+    assert not (np.abs(again - expected).ravel()[defined:] <= 100 * tolerance).all()  # It may hold NaN.
 
 
 @corpus.each_model("int8")
