@@ -16,7 +16,6 @@ Engine = Callable[[Flat, Sequence[Tensor], Say], Callable[..., Sequence[Tensor] 
 for data that it leaves to the original."""
 
 _RACES = 5
-_TIE = 1.05  # Where both run the same kernel, the clock alone would decide.
 
 
 class NotOptimized(Exception):
@@ -38,7 +37,7 @@ class NativeEngine:
         if program.foreign:
             say(f"Leaving {len(program.foreign)} calls to torch: {', '.join(sorted(set(program.foreign)))}")
         # One win is enough, so that a busy moment cannot decide against the compiled code.
-        if not any(_seconds(program, inputs) <= _TIE * _seconds(function, inputs) for _ in range(_RACES)):
+        if not any(_seconds(program, inputs) <= _seconds(function, inputs) for _ in range(_RACES)):
             raise NotOptimized("that is quicker than the compiled code")
         return program
 

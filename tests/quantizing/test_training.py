@@ -113,8 +113,9 @@ def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F81
     model = quantize(imported, images[::200], weights=3, activations=None, progress=False)
     fitted = accuracy(model)
     assert fitted > plain
-    for name, start, before, rate in ("save", loaded, plain, 5e-3), ("quantize", model, fitted, 2e-3):
-        fit(start.train(), images, labels, 600, rate)
+    runs = ("quantize", model, fitted, 300, 2e-3), ("save", loaded, plain, 600, 5e-3)
+    for name, start, before, steps, rate in runs:
+        fit(start.train(), images, labels, steps, rate)
         trained = accuracy(start)
         print(f"float {full:.1f}%, 3 bits by {name} {before:.1f}%, trained {trained:.1f}%")
         assert storages(path) == {"int3"}
