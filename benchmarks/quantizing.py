@@ -95,7 +95,8 @@ class Subject:
 
     def theirs(self, setting, process):
         """The errors and the path of the file from one setting of MNN's tools. Failures are infinite."""
-        path, record = self.folder / f"{setting}.mnn", self.folder / f"{setting}.json"
+        counts = "-".join(str(len(test)) for test in self.tests)
+        path, record = self.folder / f"{setting}.mnn", self.folder / f"{setting}-{counts}.json"
         if not record.exists():
             try:
                 if not path.exists():
@@ -132,12 +133,8 @@ class Subject:
 
 
 def results(path, name, samples, layout, outputs):
-    """In MNN's process: each output for all samples, flat. Winograd is off."""
-    import MNN
-
-    manager = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": 1, "precision": 1},))
-    manager.set_hint(3, 0)
-    module = MNN.nn.load_module_from_file(path, [name], outputs, runtime_manager=manager)
+    """In MNN's process: each output for all samples, flat."""
+    module, _manager = jobs.open_module(path, [name], outputs)
     runs = [
         [jobs.to_array(y).ravel() for y in module.forward([jobs.to_variable(x, layout)])] for x in samples
     ]

@@ -64,14 +64,19 @@ def to_array(variable: Any) -> np.ndarray:
     return np.array(variable.read()).reshape(variable.shape)
 
 
-def _run_module(
-    path: str, inputs: dict[str, np.ndarray], layouts: dict[str, str], outputs: list[str]
-) -> dict[str, np.ndarray]:
+def open_module(path: str, inputs: list[str], outputs: list[str]) -> tuple[Any, Any]:
+    """A file as :func:`run` runs it, and the runtime, which the caller keeps for as long."""
     import MNN
 
     manager = MNN.nn.create_runtime_manager((_CONFIG,))
     manager.set_hint(_WINOGRAD_HINT, 0)
-    module = MNN.nn.load_module_from_file(path, list(inputs), outputs, runtime_manager=manager)
+    return MNN.nn.load_module_from_file(path, inputs, outputs, runtime_manager=manager), manager
+
+
+def _run_module(
+    path: str, inputs: dict[str, np.ndarray], layouts: dict[str, str], outputs: list[str]
+) -> dict[str, np.ndarray]:
+    module, _manager = open_module(path, list(inputs), outputs)
     variables = [to_variable(array, layouts[name]) for name, array in inputs.items()]
     results = module.forward(variables)
     if len(results) != len(outputs):

@@ -61,11 +61,7 @@ def _operands(
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     shape = len(x), points.v.shape[1], points.u.shape[2]
     tables = [(t if t.stride(2) == 1 else t.contiguous()).expand(shape) for t in points if t is not None]
-    return (
-        x,
-        tables,
-        torch.tensor([fill, *channels.mean, *channels.normal], dtype=torch.float32, device="cpu"),
-    )
+    return x, tables, warp.numbers_of(fill, channels)
 
 
 def _samples(

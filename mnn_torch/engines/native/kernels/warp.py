@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....ops.image.colour import Channels
 from ....ops.image.pixels import mnn_sum
 from ....ops.image.points import SamplePoints
 from ....ops.image.rounding import ALMOST_HALF
@@ -47,6 +48,11 @@ def fits(x: Tensor, points: SamplePoints, target: Target) -> bool:
     return wide and all(0 < size < LARGEST_COUNT for size in sizes)
 
 
+def numbers_of(fill: int, channels: Channels) -> Tensor:
+    """The padding, the means and the normals, in the order in which the kernels read them."""
+    return torch.tensor([fill, *channels.mean, *channels.normal], dtype=torch.float32, device="cpu")
+
+
 def sample(
     x: Tensor, tables: Sequence[Tensor], numbers: Tensor, out: Tensor, picks: tuple[int, ...], bilinear: bool
 ) -> Call:
@@ -60,7 +66,7 @@ class Warp(Step):
     """(N, c, h, w) from (N, C, H, W) pictures, each of them dense.
 
     ``tables`` are ``u``, ``v`` and perhaps which pixels are inside, each (N, h, w) with neighbours along a
-    row. ``numbers`` holds the padding, the means and the normals.
+    row. ``numbers`` comes from :func:`numbers_of`.
     """
 
     x: View

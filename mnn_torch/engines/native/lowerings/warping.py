@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ....ops.image.colour import Channels
 from ..kernels.walk import Walk
-from ..kernels.warp import Warp, is_dense
+from ..kernels.warp import Warp, is_dense, numbers_of
 from ..plan.builder import Plan, constant
 from ..plan.expressions import load
 from ..plan.views import View
@@ -20,7 +20,7 @@ def lower_sample(
     x = x if is_dense(x.shape, x.strides) else plan.laid_out(x)
     tables = [plan.with_neighbours(table, 2).expand(shape) for table in tables]
     out = View.new((shape[0], len(channels.picks), *shape[1:]), order=None if planar else (0, 2, 3, 1))
-    numbers = constant([fill, *channels.mean, *channels.normal], torch.float32)
+    numbers = constant(numbers_of(fill, channels))
     plan.add(Warp(x, tables, numbers, out, channels.picks, bilinear))
     return out
 

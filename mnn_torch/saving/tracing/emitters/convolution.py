@@ -100,7 +100,7 @@ def convolve(
         part_shape = (shape[0], outputs // groups, *shape[2:])
         return g.concat([convolve(g, *part, window._replace(groups=1), part_shape) for part in parts], 1)
     if transposed and (any(window.extra or ()) or (depthwise and not _pads_little(window, weight.shape[2:]))):
-        return _cropped(g, x, weight, bias, window, shape)
+        return _cropped(g, x, weight, bias, window, shape, depthwise)
     if weight.const is None:
         if x.rank == 5:
             raise Unsupported("in three dimensions with weights that are computed")
@@ -144,12 +144,14 @@ def _pads_little(window: Window, kernel: Ints) -> bool:
     return all(after == 0 or before == after <= (k - 1) * d for before, after, k, d in axes)
 
 
-def _cropped(g: Builder, x: Value, weight: Value, bias: Value | None, window: Window, shape: Shape) -> Value:
+def _cropped(
+    g: Builder, x: Value, weight: Value, bias: Value | None, window: Window, shape: Shape, depthwise: bool
+) -> Value:
     """A transposed convolution with its padding apart: MNN mishandles uneven and large amounts."""
     assert window.extra is not None
     none = [0] * len(window.extra)
     spill = [max(extra - after, 0) for extra, after in zip(window.extra, window.after, strict=True)]
-    if x.rank == 4 and window.groups == 1 and weight.shape[:2] != (1, 1) and not any(spill):
+    if x.rank == 4 and not depthwise and not any(spill):
         after = [after - extra for extra, after in zip(window.extra, window.after, strict=True)]
         return convolve(g, x, weight, bias, window._replace(after=after, extra=none), shape)
     y = convolve(
