@@ -24,6 +24,7 @@ from .network import Network, Site, imported, records_of
 from .quantizer import Quantizer, Result, Settings, Stage
 from .results import QuantizedLayer, QuantizeReport
 from .training import keep_rounded, learn_scales
+from .variations import variations_of
 
 __all__ = ["QuantizeReport", "QuantizedLayer", "keep_rounded", "learn_scales", "quantize", "report"]
 
@@ -78,7 +79,9 @@ def quantize(
             kept, given = data.keep(_counted(itertools.chain([first], stream), stage("Reading", 0)), limit)
             fitted, held_out = data.set_aside(kept)
             chunks = data.in_chunks(network.program, fitted, sample_bytes)
-            quantizer = Quantizer(original, network, settings, chunks, held_out or fitted, stage)
+            # In int8 they would widen every grid, which costs as much on usual inputs as it gains on others.
+            variations = [] if settings.int8 else variations_of(network, chunks, sample_bytes)
+            quantizer = Quantizer(original, network, settings, chunks, variations, held_out or fitted, stage)
             quantizer.prepare(bits, len(fitted))
             result = _meet(quantizer, quantizer.attempt(bits), pinned, max_size, max_error)
         sizes = result.size, len(write(network.net))

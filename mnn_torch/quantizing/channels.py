@@ -39,9 +39,14 @@ class Channels:
     """The axis and the labels of each watched node whose channels have labels."""
 
 
-def find_channels(network: Network, inputs: Sequence[Tensor], watched: set[fx.Node], clips: bool) -> Channels:
-    """With ``clips``, a layer's own ReLU6 lets labels through, and the caller must keep it from clipping."""
-    tracer = _Tracer(network, inputs, watched, clips)
+def find_channels(
+    network: Network, inputs: Sequence[Tensor], watched: set[fx.Node], signed: bool
+) -> Channels:
+    """A layer's own ReLU6 lets positive factors through, and the caller must keep it from clipping.
+
+    Labels for ``signed`` factors stop at any rectifier. A PReLU then reads and writes labels as a layer does.
+    """
+    tracer = _Tracer(network, inputs, watched, signed)
     tracer.watched(tracer.label)
     roots = torch.tensor([tracer.sets.find(label) for label in range(tracer.count)], device="cpu")
     roots = torch.where((roots == tracer.sets.find(FIXED)) | (roots == ZERO), FIXED, roots)
@@ -53,10 +58,10 @@ class _Tracer(Run):
     """Keeps a node's labels in a tensor that broadcasts to its value, or in a tuple of those."""
 
     def __init__(
-        self, network: Network, inputs: Sequence[Tensor], watched: set[fx.Node], clips: bool
+        self, network: Network, inputs: Sequence[Tensor], watched: set[fx.Node], signed: bool
     ) -> None:
         super().__init__(network.program, inputs)
-        self.network, self.wanted, self.clips = network, watched, clips
+        self.network, self.wanted, self.signed = network, watched, signed
         self.layers = {site.node: site.channel_axis for site in network.sites}
         self.sets, self.count = DisjointSets[int](), 2
         self.labels: dict[fx.Node, Any] = {}
@@ -74,6 +79,8 @@ class _Tracer(Run):
             labels = self._layer(node, value, self.layers[node])
         elif type(module) is Scale and len(node.args) == 1 and len(module.weight) > 1 and value.ndim > 1:
             labels = self._layer(node, value, -1 if module.layout == "NHWC" else 1)
+        elif type(module) is nn.PReLU and self.signed and len(module.weight) > 1:
+            labels = self._layer(node, value, 1)
         elif type(module) in (nn.LayerNorm, nn.RMSNorm) and getattr(module.weight, "ndim", 0) == 1:  # type: ignore[union-attr]
             for source in sources:  # Its weights come last, so it can add factors but undo none.
                 self._fix(self.labels[source])
@@ -83,7 +90,7 @@ class _Tracer(Run):
         elif node.op == "output" or not all(_is_float(x) and x.numel() for x in leaves):
             pass
         elif node.target is F.hardtanh and has(kind, Trait.CONVOLVES):
-            labels = self.labels[sources[0]] if self.clips else None
+            labels = None if self.signed else self.labels[sources[0]]
         elif has(kind, Trait.ELEMENTWISE):
             labels = self._elementwise(node, sources)
         elif has(kind, Trait.VIEW | Trait.CONVOLVES) or kind in _MIXING:
@@ -122,10 +129,10 @@ class _Tracer(Run):
             return None
         sources = sorted(sources, key=lambda x: -self.env[x].numel())
         noise = {x: self._noise(self.env[x]) for x in sources}
-        y = self._call(node, noise)
+        y, factor = self._call(node, noise), -4 if self.signed else 4
         for scaled in (sources, sources[:1]):
             if isinstance(y, Tensor) and _close(
-                self._call(node, noise | {x: 4 * noise[x] for x in scaled}), 4 * y
+                self._call(node, noise | {x: factor * noise[x] for x in scaled}), factor * y
             ):
                 for other in sources[len(scaled) :]:
                     self._fix(self.labels[other])
@@ -148,6 +155,7 @@ class _Tracer(Run):
         result = tree_map(lambda a, n: (a / n).nan_to_num(ZERO, FIXED, FIXED).round().long(), sums, counts)
         result = tree_map(lambda labels: _compressed(labels.clamp(ZERO, self.count - 1)), result)
         factors = torch.rand(self.count, generator=self.random, device="cpu").to(tree_leaves(sums)[0]) + 1
+        factors = -factors if self.signed else factors
         noise = {x: tree_map(self._noise, self.env[x]) for x in sources}
         noise = {x: tree_map(lambda labels, y: y * (labels != ZERO), given[x], noise[x]) for x in sources}
 

@@ -21,7 +21,7 @@ from ..support.internals import tree_leaves
 Sample = tuple[Tensor, ...]
 """The arguments of one call."""
 
-_FAILURES = (MNNError, RuntimeError, ValueError, IndexError)
+FAILURES = (MNNError, RuntimeError, ValueError, IndexError)
 _HELD_OUT = 8
 _CHUNKS = 8
 _CHUNK_BYTES = 2**22
@@ -169,7 +169,7 @@ def _agree(run: Callable[..., Any], batch: Sample) -> bool:
             and relative_error(torch.cat([y[: len(a)], y[-len(b) :]]), torch.cat([a, b])) < 1e-3
             for y, a, b in zip(whole, first, last, strict=True)
         )
-    except (*_FAILURES, TypeError, AttributeError):
+    except (*FAILURES, TypeError, AttributeError):
         return False
 
 
@@ -186,6 +186,6 @@ def _check_runs(model: nn.Module, sample: Sample) -> None:
         model(*(x.clone() for x in sample))
     except InputError:
         raise
-    except _FAILURES as error:
+    except FAILURES as error:
         shapes = ", ".join(str(list(x.shape)) for x in sample)
         raise InputError(f"the model does not run on the shape {shapes}: {error}") from error

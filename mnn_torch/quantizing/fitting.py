@@ -3,12 +3,12 @@
 The target is always the float model's result, so a layer also takes back what it can of the earlier errors.
 """
 
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..format.weights import Codes
@@ -16,12 +16,13 @@ from ..model.module import Model
 from ..ops.quantized.convolution import Int8Conv2d
 from ..saving.solver import Scheme, round_weights
 from .data import Sample
-from .network import Network, Run, Site, flat, untie
+from .network import Network, Site, flat, untie
+from .pairs import Pairs, Rows
 from .survey import Use
 
 _WIDEST = 4608
 """Wider filters are fitted in parts, since the work grows with the cube of the width."""
-_LIGHTEST, _HEAVIEST = 0.25, 8
+_LIGHTEST, _HEAVIEST = 0.5, 8
 
 
 class Fit(NamedTuple):
@@ -42,35 +43,15 @@ def fit_layers(
     advance: Callable[[], None],
 ) -> dict[Site, Fit]:
     """Fit the layers of ``draft``, a copy of the network that has its final grids, and update them."""
-    names = {site.name for site in schemes}
-    floats, drafts = ([Run(x, chunk).until(names) for chunk in chunks] for x in (network.program, draft))
-    fits = {}
+    pairs, fits = Pairs(network, draft, chunks, {site.name for site in schemes}), {}
     for site in network.sites:
         if site in schemes:
             layer, use = draft.get_submodule(site.name), uses[site]
             untie(layer)
-            sides = zip(floats, drafts, use.rows, strict=True)
-            pairs = ((_patches(site.module, next(a), i), _patches(layer, next(b), i)) for a, b, i in sides)
-            fits[site] = _fit(site, layer, _moments(site, pairs, use.weights), use, schemes[site])
+            seen = _moments(site, pairs.advance(site, use.rows), use)
+            fits[site] = _fit(site, layer, seen, use, schemes[site])
         advance()
     return fits
-
-
-def _patches(layer: nn.Module, x: Tensor, rows: Tensor) -> Tensor:
-    """What the filters see at these output pixels, as (groups, pixels, weights of a filter)."""
-    rows = rows.to(x.device)
-    if not isinstance(layer, nn.Conv2d):
-        x = x.reshape(-1, x.shape[-1])
-        return x[rows % max(len(x), 1)][None]
-    if any(layer.padding):
-        x = F.pad(x, [int(layer.padding[i]) for i in (1, 1, 0, 0)])
-    for axis, (size, stride, gap) in enumerate(
-        zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    ):
-        x = x.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
-    count, _, height, width = x.shape[:4]  # Where data decides the count, the two models may differ in it.
-    picked = x[rows // (height * width) % max(count, 1), :, rows // width % height, rows % width]
-    return picked.reshape(len(rows), layer.groups, layer.weight[0].numel()).transpose(0, 1)
 
 
 class _Moments(NamedTuple):
@@ -87,14 +68,17 @@ class _Moments(NamedTuple):
     """The difference that ``cross`` shows between two halves of the data."""
 
 
-def _moments(site: Site, pairs: Iterable[tuple[Tensor, Tensor]], weights: Sequence[Tensor]) -> _Moments:
+def _moments(site: Site, chunks: Iterable[Rows], use: Use) -> _Moments:
     matrix, sums, centre = site.matrix, list[Tensor](), None
     width = -(-matrix.shape[2] // -(-matrix.shape[2] // _WIDEST))
-    typical = torch.cat(list(weights), 1).mean(1, True).nan_to_num(0)
-    for index, ((exact, given), harm) in enumerate(zip(pairs, weights, strict=True)):
+    typical = torch.cat(use.weights, 1).mean(1, True).nan_to_num(0) / statistics.fmean(use.shares)
+    for index, ((given, shortfall), harm, share) in enumerate(
+        zip(chunks, use.weights, use.shares, strict=True)
+    ):
         # A pixel counts by its effect on the outputs, but none is ignored and none takes over.
-        weight = ((harm / typical).nan_to_num(0).clamp(max=_HEAVIEST) + _LIGHTEST).to(given)[..., None]
-        shortfall = (exact - given) @ matrix.mT
+        weight = ((harm / typical).nan_to_num(0).clamp(max=_HEAVIEST) + _LIGHTEST * share).to(given)[
+            ..., None
+        ]
         centre = given.mean(1, True).nan_to_num(0) if centre is None else centre  # For float32's sake.
         x = given - centre
         weighted = (x * weight).mT
@@ -118,7 +102,9 @@ def _fit(site: Site, layer: nn.Module, seen: _Moments, use: Use, scheme: Scheme)
     before, old_bias = site.matrix.cpu().mT, site.module.bias.cpu().view(site.groups, 1, -1)
     covariances = [_damped(part, seen, before.shape[1]) for part in seen.covariances]
     ideal = before + _correction(covariances, seen, use.harm.view(site.groups, 1, -1)).float()
-    rounded, errors = round_weights(ideal, covariances, scheme, _finest(layer, old_bias[:, 0], ideal))
+    finest = _finest(layer, old_bias[:, 0], ideal)
+    sensitivities = use.coupling.sensitivities(use.harm) if use.coupling else None
+    rounded, errors = round_weights(ideal, covariances, scheme, finest, sensitivities=sensitivities)
     weight = rounded.weights()
     bias = old_bias + seen.shortfall + seen.inputs.mT @ (before - weight).double()
     layer.get_parameter("weight").copy_(weight.mT.reshape(layer.get_parameter("weight").shape))

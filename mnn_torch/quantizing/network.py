@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from ..checking.metrics import relative_error
 from ..format import MNNError, open_model
 from ..format.builder import NetBuilder
 from ..format.files import ModelFile
 from ..format.interface import output_names
-from ..format.schema import Convolution2D, LayerNorm, Net, Op, OpType, Scale
+from ..format.schema import Convolution2D, LayerNorm, Net, Op, OpType, PRelu, Scale
 from ..graph.program import Program
 from ..importer.convert import start_walk
 from ..importer.learning.marks import Mark, place, with_marks
@@ -123,10 +124,19 @@ class Network:
                 op, main=replace(op.main, common=common, sparse_parameter=None, **fields)
             )
         for name, origin in self.program.origins.items():
-            if isinstance((op := ops[origin.op]).main, Scale | LayerNorm) and origin.field:
+            if isinstance((op := ops[origin.op]).main, Scale | LayerNorm | PRelu) and origin.field:
                 values: dict[str, Any] = {origin.field: flat(self.program.get_parameter(name))}
                 ops[origin.op] = replace(op, main=replace(op.main, **values))
         return replace(self.net, oplists=ops)
+
+    def keeps_outputs(self, change: Callable[[], None], inputs: Sequence[Tensor]) -> bool:
+        """Change the layers' weights in a way that should leave the outputs alone. Undo it if it does not."""
+        expected = self.program(*inputs)
+        saved = {name: x.clone() for name, x in self.program.state_dict().items()}
+        change()
+        if moved := max(map(relative_error, self.program(*inputs), expected), default=0) > 1e-2:
+            self.program.load_state_dict(saved)
+        return not moved
 
     def live_bytes(self, inputs: Sequence[Tensor]) -> int:
         """The most memory that a call holds while it waits at a layer."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from ..checking.metrics import relative_error
 from ..format import write
 from ..format.encode import encode_codes, encode_conv, scales_per_filter
 from ..format.schema import Net, Op, OpType
@@ -26,6 +25,7 @@ from .network import Network, Site, has_weights, imported
 from .placement import Group, Placement
 from .ranges import Choice, choose_grid
 from .results import QuantizedLayer
+from .slopes import turn_steep_slopes
 from .survey import survey
 from .ties import tie_scales
 
@@ -61,15 +61,18 @@ class Quantizer:
         network: Network,
         settings: Settings,
         chunks: list[Sample],
+        variations: list[Sample],
         tests: list[Sample],
         stage: Stage,
     ) -> None:
         self.model, self.network, self.settings, self.stage = model, network, settings, stage
-        self.chunks, self.tests = chunks, tests
+        self.chunks, self.variations, self.tests = chunks, variations, tests
 
     def prepare(self, bits: Mapping[Site, int], samples: int) -> None:
         """Survey the data, and equalise the channels for these widths."""
         network, self.samples = self.network, samples
+        if self.settings.int8:
+            turn_steep_slopes(network, self.chunks[0])
         groups = self._placement(bits).groups
         tensors = {tensor for group in groups for tensor in group.sources}
         # Others become sources when a layer beside them is left in float.
@@ -77,13 +80,14 @@ class Quantizer:
         tensors |= joins.intersection(tensor for group in groups for tensor in group.tensors)
         tensors |= {self._op(site).output_indexes[0] for site in bits if self.settings.int8}
         watched = {node for tensor in tensors if (node := network.nodes.get(tensor))}
-        channels = find_channels(network, self.chunks[0], watched, clips=True)
+        channels = find_channels(network, self.chunks[0], watched, signed=False)
         axes = {
             node: channels.watched.get(node, (0,))[0]
             for node in network.program.graph.nodes
             if node in watched
         }
-        self.values, self.uses = survey(network, self.chunks, axes, self.stage("Surveying", len(self.chunks)))
+        advance = self.stage("Surveying", len(self.chunks) + len(self.variations))
+        self.values, self.uses = survey(network, self.chunks, self.variations, axes, advance)
 
         costs = [
             equalizing.grid_cost(nodes, self.values, channels) for nodes in map(self._nodes, groups) if nodes
@@ -94,11 +98,8 @@ class Quantizer:
             if site.node in peaks and not self._in_int8(site, bits[site]):
                 peaks[site.node] = torch.full_like(peaks[site.node], 6)  # It is left exactly as it is.
         factors = equalizing.choose_factors(costs, channels, peaks)
-        expected = network.program(*self.chunks[0])
-        equalizing.rescale(network, channels, factors)
-        if max(map(relative_error, network.program(*self.chunks[0]), expected), default=0) > 1e-2:
-            equalizing.rescale(network, channels, 1 / factors)  # Some op only seemed to let factors through.
-            return
+        if not network.keeps_outputs(lambda: equalizing.rescale(network, channels, factors), self.chunks[0]):
+            return  # Some op only seemed to let factors through.
         for node, (_, labels) in channels.watched.items():
             if node in self.values and labels.shape == self.values[node].harm.shape:
                 self.values[node] = self.values[node].scaled(factors[labels])
@@ -138,7 +139,8 @@ class Quantizer:
             )
 
         advance = self.stage("Fitting", len(self.network.sites))
-        fits = fit_layers(self.network, self._import(finished({})), self.chunks, self.uses, schemes, advance)
+        chunks = self.chunks + self.variations
+        fits = fit_layers(self.network, self._import(finished({})), chunks, self.uses, schemes, advance)
         model = self._import(final := finished(fits))
         layers = self._describe(model, bits, fits, chosen)
         return Result(model, bits, len(write(final)), self._errors(model), layers)

@@ -15,11 +15,14 @@ from torch import Tensor, fx
 from ..format.errors import printable
 from ..model.inputs import InputError
 from ..ops.convolution import as_pixels
+from .coupling import MOST_CHANNELS, Coupling
 from .data import Sample
 from .network import Network, Run, Site
 
 _KEPT_VALUES = 2**17
 _FEW_VALUES = 2000
+_VARIED, _TOUCHIEST = 0.25, 2
+"""A variation's weight, and the most that errors count in it before that. A usual sample has 1 for both."""
 
 
 @dataclass
@@ -71,30 +74,46 @@ class Use:
     """For each chunk, the output pixels that the layer is fitted to."""
     weights: list[Tensor] = field(default_factory=list)
     """How much each of those matters, by group."""
+    shares: list[float] = field(default_factory=list)
+    """How much each chunk counts. Its ``weights`` allow for that."""
+    coupling: Coupling | None = None
+    """Of a layer whose filters all read the same inputs, unless it is very wide."""
 
 
 def survey(
-    network: Network, chunks: Sequence[Sample], axes: Mapping[fx.Node, int], advance: Callable[[], None]
+    network: Network,
+    chunks: Sequence[Sample],
+    variations: Sequence[Sample],
+    axes: Mapping[fx.Node, int],
+    advance: Callable[[], None],
 ) -> tuple[dict[fx.Node, Values], dict[Site, Use]]:
     """The values of each node in ``axes``, which gives its channel axis, and the use of each layer."""
-    random = torch.Generator().manual_seed(0)
+    random, count = torch.Generator().manual_seed(0), len(chunks)
     wanted = {*axes, *(x for site in network.sites for x in (site.node, site.node.all_input_nodes[0]))}
     inner = {node: _before_relu(node) for node in axes}
     wanted.update(inner.values())
-    norms = _norms(network, chunks[:8], len(chunks))
+    norms = _norms(network, chunks[:8], count + _VARIED * len(variations))
     parts: dict[fx.Node, list[Values]] = {node: [] for node in axes}
     uses: dict[Site, Use] = {}
-    for chunk in chunks:
+    usual = 0.0
+    for index, chunk in enumerate([*chunks, *variations]):
         values, gradients = _differentiate(network, chunk, wanted, norms, random)
+        touchiness = sum(float((gradients[x.node] * values[x.node]).square().sum()) for x in network.sites)
+        if index < count:
+            usual += touchiness / count
+        else:
+            weight = _VARIED * min(1, _TOUCHIEST * usual / touchiness if touchiness and usual else 1)
+            gradients = {node: gradient * weight**0.5 for node, gradient in gradients.items()}
         for node, axis in axes.items():
             x, gradient = (_by_channel(item[node], axis) for item in (values, gradients))
             if x.numel():
                 before = _by_channel(values[inner[node]].reshape(values[node].shape), axis)
-                parts[node].append(_observe(x, gradient, before, _KEPT_VALUES // len(chunks), random))
+                parts[node].append(_observe(x, gradient, before, _KEPT_VALUES // count, random))
         for site in network.sites:
             sides = values[site.node.all_input_nodes[0]], values[site.node], gradients[site.node]
             x, y, gradient = (_by_channel(item, site.channel_axis) for item in sides)
-            uses[site] = _use(site, uses.get(site), x, y, gradient.square(), len(chunks), random)
+            uses[site] = _use(site, uses.get(site), x, y, gradient, count, random)
+            uses[site].shares.append(1 if index < count else _VARIED)
         advance()
     return {node: _merged(found) for node, found in parts.items() if found}, uses
 
@@ -104,7 +123,7 @@ def _before_relu(node: fx.Node) -> fx.Node:
     return inner.all_input_nodes[0] if inner.target in (torch.relu, F.hardtanh) else node
 
 
-def _norms(network: Network, chunks: Sequence[Sample], count: int) -> list[float]:
+def _norms(network: Network, chunks: Sequence[Sample], count: float) -> list[float]:
     """Estimates of each output's L2 norm over ``count`` chunks."""
     runs = [
         [float(y.float().nan_to_num(0, 0, 0).square().sum()) for y in network.program(*x)] for x in chunks
@@ -181,11 +200,12 @@ def _merged(parts: list[Values]) -> Values:
 
 
 def _use(
-    site: Site, use: Use | None, x: Tensor, y: Tensor, harms: Tensor, chunks: int, random: torch.Generator
+    site: Site, use: Use | None, x: Tensor, y: Tensor, gradient: Tensor, chunks: int, random: torch.Generator
 ) -> Use:
     if use is None:
         use = Use(*(torch.zeros(len(item), device="cpu") for item in (y, x, y)))  # type: ignore[arg-type]
-    groups, _, depth = site.matrix.shape
+        use.coupling = Coupling(len(y)) if site.groups == 1 and len(y) <= MOST_CHANNELS else None
+    (groups, _, depth), harms = site.matrix.shape, gradient.square()
     # Enough rows to pin down each weight, within a budget of work.
     limit = max(min(max(24 * depth, 8192), 2**23 // (groups * depth)), 2048, 8 * depth)
     rows = _some(y.shape[1], -(-limit // chunks), random)
@@ -197,6 +217,8 @@ def _use(
         if not (peaks := y.amax(1).cpu()).isfinite().all():
             raise InputError(f"layer '{printable(site.name)}' gives NaN or infinity on the calibration data")
         use.harm += harms.sum(1).cpu()
+        if use.coupling:
+            use.coupling.add(gradient)
         use.peaks = use.peaks.maximum(peaks)
         some = x[:, _some(x.shape[1], 1024, random).to(x.device)]
         use.energy += (some.var(1, correction=0) + 0.1 * some.square().mean(1)).cpu() / chunks

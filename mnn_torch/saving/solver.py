@@ -4,10 +4,13 @@ With H the covariance of the layer's inputs, a filter that is off by e has the s
 rounded one at a time, and each error is pushed onto the weights that are still free, as in GPTQ. Several
 grids are tried for each filter; then the integers and the grid are improved in turn.
 
+Errors in different filters can cancel too. With G the products of the outputs' gradients, errors E do the
+harm trace(EᵀHEG), and the same push works from filter to filter.
+
 Everything here is on the CPU, and laid out as (groups, weights of a filter, filters).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +24,7 @@ _CANDIDATES = 96
 _WORK = 2**29
 _PANEL = 64
 _ROUNDS = 2
+_TURNS = 4
 
 
 class Scheme(NamedTuple):
@@ -53,16 +57,29 @@ class Rounded(NamedTuple):
         return Codes(q.astype(np.int8), scale, offset, scheme.bits, not scheme.symmetric)
 
 
+_Solver = Callable[[Tensor, Tensor], tuple[Rounded, Tensor]]
+"""From some filters and their finest scales to the rounded filters and their squared errors."""
+
+
 def round_weights(
-    ideal: Tensor, covariances: Sequence[Tensor], scheme: Scheme, finest: Tensor, grids: int = _CANDIDATES
+    ideal: Tensor,
+    covariances: Sequence[Tensor],
+    scheme: Scheme,
+    finest: Tensor,
+    grids: int = _CANDIDATES,
+    sensitivities: Tensor | None = None,
 ) -> tuple[Rounded, Tensor]:
     """The rounded weights, and each filter's squared error. No scale is smaller than its filter's ``finest``.
 
     ``covariances`` are positive definite doubles, for consecutive parts of the inputs. At most ``grids``
-    are tried for each filter.
+    are tried for each filter. ``sensitivities`` is G, for a layer of one group.
     """
     if len(covariances) == 1:
-        return _round(ideal, covariances[0], scheme, finest, grids)
+        tries = max(1, min(grids, _WORK // (ideal.numel() * max(ideal.shape[1], 128))))
+        solve = _solver(covariances[0], scheme, tries)
+        return (
+            solve(ideal, finest) if sensitivities is None else _in_turns(solve, ideal, finest, sensitivities)
+        )
     # The parts share their grids, so those are chosen first.
     energy = torch.cat([part.diagonal(0, 1, 2) for part in covariances], 1)
     scale, offset = _grids(ideal, (energy / energy.mean(1, True)).float(), scheme, finest, 1)
@@ -84,10 +101,23 @@ def _compensation(covariance: Tensor) -> tuple[Tensor, Tensor]:
     return rising.flip(0), (factor / factor.diagonal(0, 1, 2)[:, None]).triu(1).mT.float()
 
 
-def _round(
-    ideal: Tensor, covariance: Tensor, scheme: Scheme, finest: Tensor, grids: int
-) -> tuple[Rounded, Tensor]:
-    groups, depth, filters = ideal.shape
+def _in_turns(solve: _Solver, ideal: Tensor, finest: Tensor, sensitivities: Tensor) -> tuple[Rounded, Tensor]:
+    """Round some filters at a time, the costliest first. Those after them make up for their errors."""
+    costs = sensitivities.diagonal() * (ideal.amax(1) - ideal.amin(1))[0] ** 2
+    order = rest = costs.argsort(descending=True, stable=True)
+    wanted, results = ideal.clone(), []
+    for own in order.chunk(_TURNS):
+        rounded, errors = solve(wanted[..., own], finest[:, own])
+        results.append((*rounded, errors))
+        rest = rest[len(own) :]
+        push = torch.linalg.solve(sensitivities[rest][:, rest], sensitivities[rest][:, own])
+        wanted[..., rest] += (wanted[..., own] - rounded.weights()) @ push.float().T
+    *fields, errors = (torch.cat(x, -1)[..., order.argsort()] for x in zip(*results, strict=True))
+    return Rounded(*fields), errors
+
+
+def _solver(covariance: Tensor, scheme: Scheme, tries: int) -> _Solver:
+    groups, depth, _ = covariance.shape
     blocks = torch.arange(depth, device="cpu") // (depth // scheme.blocks)
     unit = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
     hessian = (covariance / unit).float()
@@ -99,22 +129,25 @@ def _round(
         difference = rounded.weights() - wanted
         return ((hessian @ difference) * difference).sum(1)
 
-    tries = max(1, min(grids, _WORK // (ideal.numel() * max(depth, 128))))
-    scale, offset = _grids(ideal, hessian.diagonal(0, 1, 2), scheme, finest, tries)
-    repeated = ideal.repeat(1, 1, tries)
-    found = _sweep(repeated, torch.zeros_like(repeated), ahead, order, blocks, scale, offset, scheme)
-    error, choice = errors(found, repeated).view(groups, tries, filters).min(1)
-    columns = (choice * filters + torch.arange(filters, device="cpu"))[:, None]
-    best = Rounded(*(x.take_along_dim(columns, 2) for x in found))
-    for turn in range(2 * _ROUNDS):
-        if turn % 2:
-            found = _refit(best, ideal, hessian, scheme, finest)
-        else:
-            found = _sweep(ideal, ideal - best.weights(), around, order, blocks, *best[1:], scheme)
-        better = (new := errors(found, ideal)) < error
-        best = Rounded(*(torch.where(better[:, None], *pair) for pair in zip(found, best, strict=True)))
-        error = torch.where(better, new, error)
-    return best, error * unit[:, 0].float()
+    def solve(ideal: Tensor, finest: Tensor) -> tuple[Rounded, Tensor]:
+        filters = ideal.shape[2]
+        scale, offset = _grids(ideal, hessian.diagonal(0, 1, 2), scheme, finest, tries)
+        repeated = ideal.repeat(1, 1, tries)
+        found = _sweep(repeated, torch.zeros_like(repeated), ahead, order, blocks, scale, offset, scheme)
+        error, choice = errors(found, repeated).view(groups, tries, filters).min(1)
+        columns = (choice * filters + torch.arange(filters, device="cpu"))[:, None]
+        best = Rounded(*(x.take_along_dim(columns, 2) for x in found))
+        for turn in range(2 * _ROUNDS):
+            if turn % 2:
+                found = _refit(best, ideal, hessian, scheme, finest)
+            else:
+                found = _sweep(ideal, ideal - best.weights(), around, order, blocks, *best[1:], scheme)
+            better = (new := errors(found, ideal)) < error
+            best = Rounded(*(torch.where(better[:, None], *pair) for pair in zip(found, best, strict=True)))
+            error = torch.where(better, new, error)
+        return best, error * unit[:, 0].float()
+
+    return solve
 
 
 def _grids(

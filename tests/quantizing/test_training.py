@@ -111,13 +111,18 @@ def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F81
     plain = accuracy(imported := mnn_torch.load(path), weights=3)
     keep_rounded(loaded := mnn_torch.load(path))
     model = quantize(imported, images[::200], weights=3, activations=None, progress=False)
-    fitted = accuracy(model)
-    assert fitted > plain
-    runs = ("quantize", model, fitted, 300, 2e-3), ("save", loaded, plain, 600, 5e-3)
-    for name, start, before, steps, rate in runs:
+    assert accuracy(model) - plain > (full - plain) / 2 > 0.5  # That leaves training next to nothing to do.
+
+    def before_and_after(name, start, bits, steps, rate):
+        before = accuracy(start)
         fit(start.train(), images, labels, steps, rate)
         trained = accuracy(start)
-        print(f"float {full:.1f}%, 3 bits by {name} {before:.1f}%, trained {trained:.1f}%")
-        assert storages(path) == {"int3"}
-        assert trained - plain > (full - plain) / 2 > 0.5
-        assert trained > before
+        print(f"float {full:.1f}%, {bits} bits by {name} {before:.1f}%, trained {trained:.1f}%")
+        assert storages(path) == {f"int{bits}"}
+        return before, trained
+
+    for run in (("quantize", model, 3, 300, 2e-3), ("save", loaded, 3, 600, 5e-3)):
+        assert before_and_after(*run)[1] - plain > (full - plain) / 2
+    coarse = quantize(imported, images[::200], weights=2, activations=None, progress=False)
+    before, trained = before_and_after("quantize", coarse, 2, 600, 5e-3)
+    assert trained > before + 0.5
