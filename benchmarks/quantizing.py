@@ -142,18 +142,23 @@ def results(path, name, samples, layout, outputs):
 
 
 def milliseconds(paths, name, x, layout):
-    """In MNN's process: each file's median time on two threads, taking turns."""
+    """In MNN's process: each file's time on two threads, taking turns.
+
+    The order of loading moves a time by a few percent, so each file is loaded early and late.
+    """
     import MNN
 
     manager = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": 2},))
-    modules = [MNN.nn.load_module_from_file(path, [name], [], runtime_manager=manager) for path in paths]
-    variable, times = jobs.to_variable(x, layout), [[] for _ in paths]
-    for _ in range(60):
+    load = MNN.nn.load_module_from_file
+    modules = [load(path, [name], [], runtime_manager=manager) for path in (*paths, *paths[::-1])]
+    variable, times = jobs.to_variable(x, layout), [[] for _ in modules]
+    for _ in range(200):
         for module, seen in zip(modules, times, strict=True):
             start = time.perf_counter()
             module.forward([variable])
             seen.append(time.perf_counter() - start)
-    return [1000 * statistics.median(seen[10:]) for seen in times]
+    medians = 1000 * np.median(times, 1)
+    return ((medians + medians[::-1]) / 2)[: len(paths)].tolist()
 
 
 def compare(subject, kind, process, timed):
@@ -174,7 +179,7 @@ def compare(subject, kind, process, timed):
 
         given = subject.input["name"], subject.tests[0][0], subject.input["layout"]
         with contextlib.suppress(MNNRuntimeError):
-            row += "  MNN's {:.2f} ms, ours {:.2f} ms".format(
+            row += "  MNN's {:.3f} ms, ours {:.3f} ms".format(
                 *process.call(milliseconds, [str(best), str(path)], *given)
             )
     print(row, flush=True)
