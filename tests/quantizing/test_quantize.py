@@ -63,6 +63,27 @@ def test_weights_alone_are_what_mnn_computes(kind, bits, block, converted, tmp_p
         assert runs == {12, 16}
 
 
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.last = nn.Linear(6, 8), nn.Linear(6, 8), nn.Linear(20, 4)
+
+    def forward(self, x, mask):
+        q, k = (layer(x).unflatten(-1, (2, 4)).transpose(1, 2) for layer in (self.query, self.key))
+        return self.last((q @ k.mT + mask[:, None, None]).softmax(-1))
+
+
+def test_a_mask_that_is_joined_to_an_int8_layer_stays_in_float(tmp_path):
+    torch.manual_seed(0)
+    network = Masked().eval()
+    *data, (x, mask) = [(torch.randn(1, 20, 6), -1e30 * (torch.rand(1, 20) < 0.5)) for _ in range(33)]
+    model = quantize(network, data, progress=False)
+    mnn_torch.save(model, path := tmp_path / "m.mnn")
+    assert OpType.Concat in {op.type for op in read(path.read_bytes()).oplists}
+    (y,) = oracle.run(path, {"x": x, "mask": mask}).values()
+    assert distance([torch.from_numpy(y)], [network(x, mask).detach()]) < 0.02
+
+
 def test_wide_filters_are_fitted_in_parts(converted, monkeypatch, tmp_path):
     network, source = converted(Mobile)
     monkeypatch.setattr(fitting, "_WIDEST", 50)

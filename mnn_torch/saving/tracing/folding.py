@@ -13,7 +13,10 @@ from ...format.schema import BinaryOp, BinaryOpOperation, Convolution2D, LayerNo
 from .builder import Builder
 from .graph import to_array
 from .registry import aten
-from .values import Value, Wire, constant, without_repeats
+from .values import Size, Value, Wire, broadcast_shape, constant, inverse, is_fixed, without_repeats
+
+_LONG = 256
+"""Stands for a free size. The calls that take long are those that matter."""
 
 
 class Product(NamedTuple):
@@ -59,10 +62,45 @@ def scaled_product(g: Builder, x: Value, scale: Tensor) -> Value | None:
     for i, operand in enumerate(note if x.is_float and scale.numel() == 1 and scale.ndim <= x.rank else ()):
         is_layer = operand.source is not None and _open_convolution(operand) is not None
         if is_layer and (folded := scaled(g, operand, scale.reshape(()), None)):
-            inputs = list(x.wire.step.inputs)
-            inputs[i] = g.plain(folded)
-            return _again(g, x, x.wire.step.op.main, inputs)
+            product = Product(folded, note.right) if i == 0 else Product(note.left, folded)
+            y = _again(g, x, x.wire.step.op.main, [g.plain(item) for item in product])
+            y.wire.step.note = product
+            return y
     return None
+
+
+def shifted_product(g: Builder, x: Value, shift: Value) -> Value | None:
+    """A matrix product plus one row or one column, such as attention's mask, as a product with one more term.
+
+    MNN adds a broadcast operand on one thread, and that takes longer than copying two thin matrices.
+    """
+    if x.source is None or not isinstance(note := x.wire.step.note, Product) or not _is_own(x):
+        return None
+    if g.unpermuted(x).shape != x.wire.shape or broadcast_shape(x.shape, shift.shape) != x.shape:
+        return None
+    shift = g.permute(g.with_rank(shift, x.rank), inverse(x.order or range(x.rank)))
+    p, sizes = x.wire.step.op.main, x.wire.shape[-2:]
+    axes = -2 if p.transpose_a else -1, -1 if p.transpose_b else -2
+    if shift.shape[-2:].count(1) != 1 or not _is_thin(note.left.shape[axes[0]], *sizes):
+        return None
+    side = shift.shape[-2:].index(1) ^ 1  # The operand whose rows or columns the shift follows.
+    batch = g.with_rank(note[side], x.rank).shape[:-2]
+    if any(item.const is not None for item in note) or broadcast_shape(batch, shift.shape[:-2]) != batch:
+        return None
+    longer = []
+    for i, (operand, axis) in enumerate(zip(note, axes, strict=True)):
+        operand = g.with_rank(operand, x.rank)
+        tail = (sizes[i], 1) if axis == -1 else (1, sizes[i])
+        term = g.reshape(shift, (*shift.shape[:-2], *tail)) if i == side else g.value(1, x.dtype)
+        term = g.expand(term, (*operand.shape[:-2], *tail))
+        longer.append(g.plain(g.concat([operand, term], operand.axis(axis))))
+    return _again(g, x, p, longer)
+
+
+def _is_thin(terms: Size, rows: Size, columns: Size) -> bool:
+    """Whether a product has more elements than its operands together."""
+    rows, columns = (size if is_fixed(size) else _LONG for size in (rows, columns))
+    return is_fixed(terms) and 0 < terms * (rows + columns) < rows * columns
 
 
 def times(g: Builder, x: Value, factor: float) -> Value:

@@ -104,6 +104,52 @@ def test_the_scale_of_attention_goes_into_weights_that_nothing_else_reads(scale,
     assert kinds.get("BinaryOp", 0) == reads_both
 
 
+@pytest.mark.parametrize("hidden", [-1e4, torch.finfo(torch.float32).min, -torch.inf])
+@pytest.mark.parametrize("heads_from_layers", [False, True])
+@pytest.mark.parametrize("free", [False, True])
+def test_a_mask_of_the_keys_goes_into_the_product(hidden, heads_from_layers, free, written):
+    first, second = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(x, mask):
+        sides = (first(x), second(x)) if heads_from_layers else (x, x.flip(-1))
+        q, k = (y.unflatten(-1, (2, 3)).transpose(1, 2) for y in sides)
+        return (q @ k.mT / (2 if heads_from_layers else 1) + mask[:, None, None]).softmax(-1)
+
+    def given(batch, length):
+        mask = torch.randn(batch, length).index_fill(1, torch.tensor([1, length - 1]), hidden)
+        return torch.randn(batch, length, 6), mask
+
+    shapes = ({0: Dim.AUTO, 1: Dim.AUTO},) * 2 if free else None
+    inputs = [given(2, 29), given(3, 5), given(1, 130)][: 3 if free else 1]
+    kinds = written(Function(forward, a=first, b=second), *inputs, shapes=shapes)
+    assert "BinaryOp" not in kinds
+
+
+@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True), (True, True)], ids=str)
+@pytest.mark.parametrize(
+    ("left", "right", "shift", "folds"),
+    [
+        ((2, 9, 2), (2, 2, 8), (8,), True),
+        ((2, 9, 2), (2, 2, 8), (2, 9, 1), True),
+        ((2, 3, 9, 2), (2, 8), (3, 9, 1), True),
+        ((9, 2), (2, 8), (1, 8), True),
+        ((2, 3, 9, 2), (2, 8), (3, 1, 8), False),
+        ((2, 9, 2), (2, 2, 8), (9, 8), False),
+        ((2, 9, 2), (2, 2, 8), (2, 1, 1), False),
+        ((9, 2), (2, 8), (3, 1, 8), False),
+        ((2, 9, 7), (2, 7, 8), (8,), False),
+    ],
+    ids=str,
+)
+def test_a_row_or_a_column_is_added_within_a_thin_product(left, right, shift, folds, flips, written):
+    def forward(a, b, c):
+        return ((a.mT if flips[0] else a) @ (b.mT if flips[1] else b) + c) * 3
+
+    a, b, c = map(torch.randn, (left, right, shift))
+    a, b = (x.mT.contiguous() if flip else x for x, flip in zip((a, b), flips, strict=True))
+    assert written(Function(forward), (a, b, c))["BinaryOp"] == 2 - folds
+
+
 @pytest.mark.parametrize("index", [0, 2, -1])
 @pytest.mark.parametrize("reads_all", [False, True])
 def test_layers_compute_only_the_row_that_is_read(index, reads_all, written, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..builder import Builder
-from ..folding import as_rms_norm, scaled, scaled_product
+from ..folding import as_rms_norm, scaled, scaled_product, shifted_product
 from ..registry import aten, emits, prims, rewrites
 from ..values import Unsupported, Value, stored_type
 
@@ -83,7 +83,8 @@ def add(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Value:
         return g.binary("MAXIMUM", a, b)
     b = b if alpha == 1 else g.binary("MUL", b, alpha)
     a, b = (b, a) if a.const is not None else (a, b)
-    return (b.const is not None and scaled(g, a, None, b.const)) or g.wrapped(g.binary("ADD", a, b))
+    folded = (b.const is not None and scaled(g, a, None, b.const)) or shifted_product(g, a, b)
+    return folded or g.wrapped(g.binary("ADD", a, b))
 
 
 @emits(aten.sub.Tensor, aten.sub.Scalar)
