@@ -13,11 +13,14 @@
 """
 
 import argparse
+import math
 import os
+import random
 import statistics
 import tempfile
+import time
+import timeit
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 from benchmarks import core_ops
@@ -26,11 +29,12 @@ from mnn_torch.format.interface import input_ops, output_names
 from mnn_torch.format.schema import DataFormat, OpType, TensorConvertInfo
 from mnn_torch.runtime import MNNProcess, jobs
 
-_opened = {}
+SECONDS = 0.2
+"""For each round that is asked for. Quick models fill it with more."""
 
 
 def mnn_open(path, arrays, threads):
-    """In the child: load a file with MNN's default settings, and hold its inputs."""
+    """In the child: a call of a file, loaded with MNN's default settings."""
     import MNN
 
     net = open_model(path).net
@@ -42,11 +46,24 @@ def mnn_open(path, arrays, threads):
         x.fix_as_const()  # Otherwise each call packs them again.
     if not module.forward(inputs):
         raise RuntimeError("the model does not run")
-    _opened[path] = manager, partial(module.forward, inputs)
+    return lambda kept=manager: module.forward(inputs)
 
 
-def mnn_burst(path):
-    return core_ops.burst(_opened[path][1])
+def mnn_race(paths, arrays, threads, rounds):
+    """In the child: each file's best time in every round.
+
+    The machine's speed drifts, and the order of loading moves a time by a few percent. So each file is loaded
+    early and late, and the copies take short turns in a random order.
+    """
+    calls = [mnn_open(path, arrays, threads) for path in (*paths, *paths[::-1])]
+    found, order, end = [], random.Random(0), time.perf_counter() + SECONDS * rounds
+    while len(found) < rounds or time.perf_counter() < end:
+        times = [math.inf] * len(paths)
+        for i in order.sample(range(len(calls)), len(calls)):
+            own = min(i, len(calls) - 1 - i)
+            times[own] = min(times[own], *timeit.repeat(calls[i], number=1, repeat=2))
+        found.append(times)
+    return list(zip(*found, strict=True))
 
 
 def core_rows(folder, wanted):
@@ -126,13 +143,8 @@ def histogram(path):
 
 def timed(paths, inputs, args):
     arrays = [x.int().numpy() if x.dtype.itemsize == 8 else x.numpy() for x in inputs]
-    with MNNProcess() as process:
-        for path in paths:
-            process.call(mnn_open, str(path), arrays, args.threads)
-        times = core_ops.race(
-            {path: partial(process.call, mnn_burst, str(path)) for path in paths}, args.rounds
-        )
-    ours, theirs = times.values()
+    with MNNProcess(timeout=1800) as process:
+        ours, theirs = process.call(mnn_race, list(map(str, paths)), arrays, args.threads, args.rounds)
     return f"{statistics.median(theirs) * 1e3:.3f} | {core_ops.cell(ours, theirs)}"
 
 
