@@ -76,9 +76,8 @@ def _moments(site: Site, chunks: Iterable[Rows], use: Use) -> _Moments:
         zip(chunks, use.weights, use.shares, strict=True)
     ):
         # A pixel counts by its effect on the outputs, but none is ignored and none takes over.
-        weight = ((harm / typical).nan_to_num(0).clamp(max=_HEAVIEST) + _LIGHTEST * share).to(given)[
-            ..., None
-        ]
+        effect = (harm / typical).nan_to_num(0).clamp(max=_HEAVIEST)
+        weight = (effect + _LIGHTEST * share).to(given)[..., None]
         centre = given.mean(1, True).nan_to_num(0) if centre is None else centre  # For float32's sake.
         x = given - centre
         weighted = (x * weight).mT

@@ -18,9 +18,9 @@ def variations_of(network: Network, chunks: Sequence[Sample], sample_bytes: int)
     """The first chunks with their pictures changed at random, less any that the model cannot take."""
     size = max((len(x) for x in chunks[0] if _channel_axis(x)), default=0)
     count = min(_MOST_SAMPLES, _MOST_BYTES // sample_bytes) // size if size else 0
-    inputs = list(zip(*chunks, strict=True))
+    spans = [_span(known) for known in zip(*chunks, strict=True)] if count else []
     varied = [
-        tuple(_varied(x, seed, known) for x, known in zip(chunk, inputs, strict=True))
+        tuple(_varied(x, seed, *span) for x, span in zip(chunk, spans, strict=True))
         for seed, chunk in enumerate(chunks[:count])
     ]
     return [chunk for chunk in varied if _stays_finite(network, chunk)]
@@ -36,12 +36,16 @@ def _channel_axis(x: Tensor) -> int | None:
     )
 
 
-def _varied(x: Tensor, seed: int, known: Sequence[Tensor]) -> Tensor:
-    """Pictures mirrored, zoomed, moved, recoloured and relit, within the values that ``known`` span."""
+def _span(known: Sequence[Tensor]) -> tuple[float, float]:
+    """The least and the greatest value of an input's pictures."""
+    ends = [float(end) for x in known if _channel_axis(x) for end in x.aminmax()]
+    return min(ends, default=0), max(ends, default=0)
+
+
+def _varied(x: Tensor, seed: int, low: float, high: float) -> Tensor:
+    """Pictures mirrored, zoomed, moved, recoloured and relit, with values from ``low`` to ``high``."""
     if not (axis := _channel_axis(x)):
         return x
-    ends = torch.stack([end for y in known if y.numel() for end in y.aminmax()])
-    low, high = float(ends.min()), float(ends.max())
     random, x = torch.Generator().manual_seed(seed), x.movedim(axis, 1)
     draws = 2 * torch.rand(7, len(x), generator=random, device="cpu") - 1
     zoom, across, down, left, top, contrast, light = draws.to(x)

@@ -4,10 +4,9 @@ import torch
 
 from ....format.schema import AttentionParam, OpType
 from ..builder import Builder
-from ..folding import shifted_product
 from ..registry import aten, emits
 from ..values import Unsupported, Value, is_fixed
-from .elementwise import mul
+from .elementwise import add, mul
 from .matrices import matmul
 from .reduction import softmax
 
@@ -50,15 +49,7 @@ def attention(
         k, v = (_repeated(g, x, q.shape[-3]) for x in (k, v))
     keys = g.permute(k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
     scores = matmul(g, mul(g, q, default if scale is None else scale), keys)
-    y = matmul(
-        g,
-        softmax(
-            g,
-            scores if mask is None else shifted_product(g, scores, mask) or g.binary("ADD", scores, mask),
-            -1,
-        ),
-        v,
-    )
+    y = matmul(g, softmax(g, scores if mask is None else add(g, scores, mask), -1), v)
     return y if seen is None else g.binary("MUL", y, seen)
 
 
