@@ -111,7 +111,7 @@ def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F81
     plain = accuracy(imported := mnn_torch.load(path), weights=3)
     keep_rounded(loaded := mnn_torch.load(path))
     model = quantize(imported, images[::200], weights=3, activations=None, progress=False)
-    assert accuracy(model) - plain > (full - plain) / 2 > 0.5  # That leaves training next to nothing to do.
+    assert accuracy(model) - plain > (full - plain) / 2 > 0.5
 
     def before_and_after(name, start, bits, steps, rate):
         before = accuracy(start)
@@ -121,8 +121,12 @@ def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F81
         assert storages(path) == {f"int{bits}"}
         return before, trained
 
-    for run in (("quantize", model, 3, 300, 2e-3), ("save", loaded, 3, 600, 5e-3)):
-        assert before_and_after(*run)[1] - plain > (full - plain) / 2
+    fitted, refined = before_and_after("quantize", model, 3, 300, 2e-3)
+    before, trained = before_and_after("save", loaded, 3, 600, 5e-3)
+    assert min(refined, trained) - plain > (full - plain) / 2
+    assert trained > before
     coarse = quantize(imported, images[::200], weights=2, activations=None, progress=False)
     before, trained = before_and_after("quantize", coarse, 2, 600, 5e-3)
     assert trained > before + 0.5
+    if refined <= fitted:
+        pytest.xfail("training should improve on quantize(weights=3), and does not reliably")
