@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import stat
 
 import pytest
 from torch import nn
@@ -115,11 +116,16 @@ def test_a_replaced_file_keeps_its_mode_and_owner_and_so_does_its_side_file(
 @pytest.mark.parametrize("name", ["m.mnn", "m.mnn.weight"])
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink("gone", path)])
 def test_only_a_regular_file_is_replaced(name, make, classifier, tmp_path):
+    def entries():
+        """All but the time of access, which moves when a link is followed."""
+        found = [file.lstat() for file in tmp_path.iterdir()]
+        return [(*x[: stat.ST_ATIME], x.st_mtime_ns, x.st_ctime_ns) for x in found]
+
     make(tmp_path / name)
-    before = (tmp_path / name).lstat()
+    before = entries()
     with pytest.raises(mnn_torch.MNNError, match=r"not a regular file|a directory"):
         mnn_torch.save(mnn_torch.load(classifier()), tmp_path / "m.mnn", side_file=True)
-    assert [file.lstat() for file in tmp_path.iterdir()] == [before]
+    assert entries() == before
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
