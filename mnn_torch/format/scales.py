@@ -13,10 +13,14 @@ _POLISH = 2
 _MOST_TAPS = 81
 
 
-def candidate_ends(index: int, bits: int) -> tuple[float, float]:
-    """The shares of a range to cut from its two ends. The first cuts nothing; the others scatter evenly."""
-    reach = 0.8 * 2 ** (-bits / 2) if index else 0.0
-    return reach * (1.2 * (index * 0.75488 % 1) - 0.2), reach * (1.2 * (index * 0.56984 % 1) - 0.2)
+def candidate_ends(count: int, bits: int, outward: float = 1 / 6) -> FloatArray:
+    """Pairs of shares to cut from the two ends of a range. The first cuts nothing; the others scatter evenly.
+
+    The part ``outward`` of them are negative, and widen the range.
+    """
+    index = np.arange(count)[:, None]
+    spread = 0.96 * 2 ** (-bits / 2) * (index > 0)
+    return (spread * (index * np.array([0.75488, 0.56984]) % 1 - outward)).astype(np.float32)
 
 
 def searched(rows: FloatArray, bits: int, kernel: tuple[int, int]) -> Codes:
@@ -82,10 +86,9 @@ def _search(rows: FloatArray, bits: int, tries: int, mixing: FloatArray) -> tupl
 
     # The error, the setting that gave the codes, and the one that fits them.
     best = np.stack([np.full_like(unit, np.inf), *[np.ones_like(unit), centre] * 2])
-    for index in range(tries + _POLISH):
-        low, high = candidate_ends(index, bits)
+    for index, (low, high) in enumerate(candidate_ends(tries + _POLISH, bits)):
         factor = np.full_like(unit, 1 / (1 - low - high))
-        setting = (factor, (centre - top * np.float32(low)) * factor) if index < tries else (best[3], best[4])
+        setting = (factor, (centre - top * low) * factor) if index < tries else (best[3], best[4])
         error, *fitted = fit(rounded(*setting))
         best = np.where(error < best[0] * 0.999 - 1e-6, np.stack([error, *setting, *fitted]), best)
     scale = unit / best[3]

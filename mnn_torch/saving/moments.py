@@ -21,7 +21,7 @@ _LEVELS = ((0, 0.5), (0.5, 0.25), (0, 1), (128, 60)) * 2
 """The mean and the deviation of each run. A file does not say how its input is normalised, so the usual ways
 take turns: -1 to 1, 0 to 1, standardised, and bytes."""
 _OCTAVES, _COLOURS = 6, 4
-_WIDEST, _MOST_ROWS = 1024, 4096
+_WIDEST, _MOST_ROWS = 2048, 4096
 _DAMPING = 0.1
 
 

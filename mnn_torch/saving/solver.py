@@ -21,7 +21,8 @@ from ..format.scales import candidate_ends
 from ..format.weights import Codes
 
 _CANDIDATES = 96
-_WORK = 2**29
+_FEWEST, _MOST = 12, 1024
+_WORK, _SMALL_WORK = 2**29, 2**19
 _PANEL = 64
 _ROUNDS = 2
 _TURNS = 4
@@ -71,10 +72,13 @@ def round_weights(
 ) -> tuple[Rounded, Tensor]:
     """The rounded weights, and each filter's squared error. No scale is smaller than its filter's ``finest``.
 
-    ``covariances`` are positive definite doubles, for consecutive parts of the inputs. At most ``grids``
-    are tried for each filter. ``sensitivities`` is G, for a layer of one group.
+    ``covariances`` are positive definite doubles, for consecutive parts of the inputs. ``grids`` are tried
+    for each filter: fewer in a large layer, and more in a small one, where some grid nearly fits by chance.
+    ``sensitivities`` is G, for a layer of one group.
     """
     if len(covariances) == 1:
+        if scheme.blocks == 1:
+            grids = max(grids, min(_SMALL_WORK // ideal.numel(), _MOST))
         tries = max(1, min(grids, _WORK // (ideal.numel() * max(ideal.shape[1], 128))))
         solve = _solver(covariances[0], scheme, tries)
         return (
@@ -157,23 +161,23 @@ def _grids(
     low, high = scheme.limits
     blocks, energy = (x.unflatten(1, (scheme.blocks, -1)) for x in (ideal, energy[..., None]))
     least, most = blocks.amin(2), blocks.amax(2)
-    span = most - least
-    scales, offsets, errors = [], [], []
-    for i in range(max(tries, 12)):
-        first, second = candidate_ends(i, scheme.bits)
-        if scheme.symmetric:
-            scale = (most.maximum(-least) * (1 - first) / high).maximum(finest[:, None])
-            offset = torch.zeros_like(scale)
-        else:
-            scale = (span * (1 - first - second) / (high - low)).maximum(finest[:, None])
-            offset = least + first * span - low * scale
-        steps = (blocks - offset[:, :, None]) / scale[:, :, None]
-        errors.append((steps.round().clamp_(low, high).sub_(steps).square_() * energy).sum(2) * scale**2)
-        scales.append(scale)
-        offsets.append(offset)
-    best = torch.stack(errors, 2).argsort(dim=2, stable=True)[:, :, :tries]
-    scale, offset = (torch.stack(x, 2).take_along_dim(best, 2).flatten(2) for x in (scales, offsets))
-    return scale, offset
+    # With more bits, clipping gains less, and a slightly wider grid costs less.
+    ends = torch.from_numpy(candidate_ends(max(tries, _FEWEST), scheme.bits, outward=scheme.bits / 10))
+    first, second = ends[..., None, None, None].unbind(1)
+    if scheme.symmetric:
+        scales = (most.maximum(-least) * (1 - first) / high).maximum(finest[:, None])
+        offsets = torch.zeros_like(scales)
+    else:
+        scales = ((most - least) * (1 - first - second) / (high - low)).maximum(finest[:, None])
+        offsets = least + first * (most - least) - low * scales
+    if tries < _FEWEST or scheme.blocks > 1:
+        errors = torch.empty_like(scales)
+        for error, scale, offset in zip(errors, scales, offsets, strict=True):
+            steps = (blocks - offset[:, :, None]) / scale[:, :, None]
+            error[:] = (steps.round().clamp_(low, high).sub_(steps).square_() * energy).sum(2) * scale**2
+        best = errors.argsort(dim=0, stable=True)[:tries]
+        scales, offsets = scales.take_along_dim(best, 0), offsets.take_along_dim(best, 0)
+    return scales.movedim(0, 2).flatten(2), offsets.movedim(0, 2).flatten(2)
 
 
 def _sweep(
