@@ -1,21 +1,20 @@
 """Our quantised files beside those of MNN's own tools, all run in MNN on pictures that neither side saw.
 
-    MNN_TORCH_CORPUS=FOLDER python benchmarks/quantizing.py [--quick] [--time] [--kinds KIND ...] [MODEL ...]
+    MNN_TORCH_CORPUS=FOLDER python -m benchmarks.quantizing [--quick] [--time] [--kinds KIND ...] [MODEL ...]
 
 The error is the L2 distance from the float model's output over that output's L2 norm, for the worst output.
-Each row gives it twice: on 256 other crops of the calibration photos, and on 64 crops of other photos. With a
-handful, one or two crops that a model is touchy about would decide the figure.
+Each row gives it twice: on other crops of the calibration photos, and on a quarter as many of other photos.
 MNN's side is the best of KL and EMA for int8, and of ``--hqq`` with four block sizes for 4 bits. Its files
 are kept in ``--cache``. ``--time`` adds the seconds that ``quantize`` took, and each int8 file's time in MNN.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +24,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import mnn_torch
+from benchmarks.saving import mnn_race
 from mnn_torch.format import open_model
 from mnn_torch.format.interface import output_names
 from mnn_torch.runtime import MNNProcess, MNNRuntimeError, jobs
@@ -33,6 +33,8 @@ MODELS = (
     *("ultraface-rfb320", "mp-blazeface-tflite", "hyperlpr-backbone320-fp16", "hyperlpr-platecls-fp16"),
     *("mobilefacenet", "zq-landmark106", "peppa-slim160", "deeplabv3-tflite-2024"),
 )
+CROPS = defaultdict(lambda: 256, {"hyperlpr-platecls-fp16": 8192})
+"""Enough that a few touchy ones do not decide the figure. A classifier errs only where it nearly wavers."""
 SETTINGS = {"int8": ("KL", "EMA"), "4-bit": ("hqq", "hqq32", "hqq64", "hqq128"), "no-data": ("hqq",)}
 CALIBRATION = ("astronaut", "coffee", "rocket", "immunohistochemistry", "china.jpg", "camera", "coins")
 TEST = ("chelsea", "flower.jpg", "hubble_deep_field", "page")
@@ -69,18 +71,20 @@ class Subject:
         low, high = self.input["range"]
         self.normal = (high - low) / 255
         self.mean = -low / self.normal
-        self.pictures, others = np.split(crops(CALIBRATION, 32 + 256, *self.size), [32])
-        self.tests = [self.tensors(others), self.tensors(crops(TEST, 64, *self.size))]
+        self.pictures, others = np.split(crops(CALIBRATION, 32 + CROPS[name], *self.size), [32])
+        self.tests = [others, crops(TEST, CROPS[name] // 4, *self.size)]
 
     def tensors(self, pictures):
         x = ((pictures - self.mean) * self.normal).astype(np.float32)
         return [item[None] for item in (x if self.channels_last else x.transpose(0, 3, 1, 2).copy())]
 
     def outputs(self, path, test, process):
-        from quantizing import results  # The child cannot import a function of __main__.
-
         names = list(output_names(open_model(self.path).net))
-        return process.call(results, str(path), self.input["name"], test, self.input["layout"], names)
+        parts = [
+            process.call(results, str(path), self.input["name"], samples, self.input["layout"], names)
+            for samples in map(self.tensors, np.split(test, len(test) // 64))
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
     def errors(self, path, process):
         """On other crops of the calibration photos, and on other photos."""
@@ -141,26 +145,6 @@ def results(path, name, samples, layout, outputs):
     return dict(zip(outputs, map(np.concatenate, zip(*runs, strict=True)), strict=True))
 
 
-def milliseconds(paths, name, x, layout):
-    """In MNN's process: each file's time on two threads, taking turns.
-
-    The order of loading moves a time by a few percent, so each file is loaded early and late.
-    """
-    import MNN
-
-    manager = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": 2},))
-    load = MNN.nn.load_module_from_file
-    modules = [load(path, [name], [], runtime_manager=manager) for path in (*paths, *paths[::-1])]
-    variable, times = jobs.to_variable(x, layout), [[] for _ in modules]
-    for _ in range(200):
-        for module, seen in zip(modules, times, strict=True):
-            start = time.perf_counter()
-            module.forward([variable])
-            seen.append(time.perf_counter() - start)
-    medians = 1000 * np.median(times, 1)
-    return ((medians + medians[::-1]) / 2)[: len(paths)].tolist()
-
-
 def compare(subject, kind, process, timed):
     """Print a row, and return our errors over the smallest of MNN's."""
     files = [subject.theirs(setting, process) for setting in SETTINGS[kind]]
@@ -175,13 +159,12 @@ def compare(subject, kind, process, timed):
     if timed:
         row += f"  made in {seconds:.1f} s"
     if timed and kind == "int8":
-        from quantizing import milliseconds
-
-        given = subject.input["name"], subject.tests[0][0], subject.input["layout"]
-        with contextlib.suppress(MNNRuntimeError):
-            row += "  MNN's {:.3f} ms, ours {:.3f} ms".format(
-                *process.call(milliseconds, [str(best), str(path)], *given)
-            )
+        arrays = subject.tensors(subject.tests[0][:1])
+        times = process.call(mnn_race, [str(best), str(path)], arrays, 2, 50)
+        low, median, high = statistics.quantiles(np.divide(*times[::-1]), n=4)
+        row += (
+            f"  MNN's {1000 * np.median(times[0]):.3f} ms, ours {median:.3f} of it ({low:.3f} to {high:.3f})"
+        )
     print(row, flush=True)
     return ours / theirs
 
@@ -207,4 +190,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import quantizing  # The child finds its functions by this name.
+
+    quantizing.main()
