@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-error", type=float, metavar="X", help="widen layers until the error is this low"
     )
     parser.add_argument("--samples", type=int, metavar="N", help="how many to keep (default: 32 or more)")
+    parser.add_argument("--no-winograd", action="store_true", help="run every int8 layer directly")
     parser.add_argument("--plot", metavar="FILE.png", help="draw each layer's error")
     add_input_options(parser)
 
@@ -65,8 +66,9 @@ def main(args: argparse.Namespace) -> None:
     print(f"Reading {len(paths)} files; passed over {passed_over} that are no pictures or arrays")
     width: dict[str, Any] = {"weights": args.weights, "activations": None} if args.weights else {}
     limits = {"max_size": args.max_size, "max_error": args.max_error, "samples": args.samples}
+    forms = {"block": args.block, "winograd": not args.no_winograd}
     try:
-        result = quantize(model, _batches(model, paths, args, current), block=args.block, **width, **limits)
+        result = quantize(model, _batches(model, paths, args, current), **forms, **width, **limits)
     except ValueError as error:
         reason = str(error).replace("pass activations=None", "give --weights")
         if current and reason.startswith("calibration batch"):

@@ -44,6 +44,7 @@ def quantize(
     max_size: int | None = None,
     max_error: float | None = None,
     samples: int | None = None,
+    winograd: bool = True,
     progress: bool = True,
 ) -> Model:
     """A quantised copy of a model, which computes what MNN will and which ``save`` writes as it is.
@@ -59,6 +60,7 @@ def quantize(
         max_size: Bytes that the file may take. What is spare widens the layers that gain most.
         max_error: Widen layers, as far as float, until the report's error is at most this.
         samples: How many samples to keep, chosen at random. By default 32, or more of small ones.
+        winograd: Whether int8 layers of 3x3 may use Winograd's method, where it gains more than it loses.
         progress: Whether to show progress on standard error.
 
     Raises:
@@ -66,7 +68,7 @@ def quantize(
         MNNError: The model cannot be quantised, or not to that size or error.
     """
     _check_settings(weights, activations, block, layers or {}, max_size, max_error, samples)
-    settings = Settings(weights, activations is not None, block)
+    settings = Settings(weights, activations is not None, block, winograd and max_size is None)
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]), full_precision():
         first, batches = data.peek(calibration)
         original, network = _as_float(model, first, settings)
@@ -81,8 +83,15 @@ def quantize(
             chunks = data.in_chunks(network.program, fitted, sample_bytes)
             # In int8 they would widen every grid, which costs as much on usual inputs as it gains on others.
             variations = [] if settings.int8 else variations_of(network, chunks, sample_bytes)
-            quantizer = Quantizer(original, network, settings, chunks, variations, held_out or fitted, stage)
+            shared = settings, chunks, variations, held_out or fitted, stage
+            quantizer = Quantizer(original, network, *shared)
             quantizer.prepare(bits, len(fitted))
+            if net := quantizer.with_border_scales(bits):
+                source = original.source
+                original = imported(net, source.name, source.options, original._anchor.device)
+                quantizer = Quantizer(original, Network(net, original), *shared)
+                bits, pinned = _widths(original, quantizer.network, weights, layers or {})
+                quantizer.prepare(bits, len(fitted))
             result = _meet(quantizer, quantizer.attempt(bits), pinned, max_size, max_error)
         sizes = result.size, len(write(network.net))
         counts = given, len(fitted), len(held_out)

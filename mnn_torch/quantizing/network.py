@@ -104,6 +104,8 @@ class Network:
         self.nodes = {tensor: x.node for tensor, x in floats.items() if x.node and x.node in alive}
         """The node of each float tensor that is computed."""
         self.shapes = {tensor: x.meta.shape for tensor, x in values.items()}
+        self.packed = {tensor for tensor, x in floats.items() if x.layout == "NC4HW4" and x.meta.ndim == 4}
+        """The float images in NC4HW4."""
         self.sites = list(self._sites())
 
     def op_of(self, node: fx.Node) -> Op:
@@ -111,6 +113,10 @@ class Network:
 
     def module_of(self, node: fx.Node) -> nn.Module | None:
         return self.program.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+    def result_shape(self, site: Site) -> torch.Size:
+        """In the file, for the model's example input."""
+        return self.shapes[self.net.oplists[site.position].output_indexes[0]]
 
     def records(self) -> Net:
         """The records, with the float weights that the graph's layers have now."""

@@ -17,6 +17,7 @@ from ..ops.quantized.convolution import Int8Conv2d
 from ..saving.solver import Scheme
 from ..support.internals import tree_leaves
 from . import equalizing
+from .borders import find_borders, with_border_scales
 from .budget import FLOAT
 from .channels import find_channels
 from .data import Sample
@@ -28,6 +29,7 @@ from .results import QuantizedLayer
 from .slopes import turn_steep_slopes
 from .survey import survey
 from .ties import tie_scales
+from .winograd import choose_methods, with_methods
 
 Stage = Callable[[str, int], Callable[[], None]]
 """Starts a named stage of some steps, and returns the function to call after each."""
@@ -38,6 +40,7 @@ class Settings(NamedTuple):
     """Of the layers that are given no width of their own."""
     int8: bool
     block: int | None
+    winograd: bool
 
 
 class Result(NamedTuple):
@@ -73,16 +76,18 @@ class Quantizer:
         network, self.samples = self.network, samples
         if self.settings.int8:
             turn_steep_slopes(network, self.chunks[0])
-        groups = self._placement(bits).groups
+        groups = (placement := self._placement(bits)).groups
         tensors = {tensor for group in groups for tensor in group.sources}
         # Others become sources when a layer beside them is left in float.
         joins = {op.output_indexes[0] for op in network.net.oplists if op.type == OpType.Concat}
         tensors |= joins.intersection(tensor for group in groups for tensor in group.tensors)
         tensors |= {self._op(site).output_indexes[0] for site in bits if self.settings.int8}
         watched = {node for tensor in tensors if (node := network.nodes.get(tensor))}
+        borders = {end.node: end.axis for ends in find_borders(placement).values() for end in ends}
+        watched.update(borders)
         channels = find_channels(network, self.chunks[0], watched, signed=False)
         axes = {
-            node: channels.watched.get(node, (0,))[0]
+            node: borders.get(node, channels.watched.get(node, (0,))[0])
             for node in network.program.graph.nodes
             if node in watched
         }
@@ -105,6 +110,10 @@ class Quantizer:
                 self.values[node] = self.values[node].scaled(factors[labels])
         for site, use in self.uses.items():
             use.harm /= factors[channels.writes[site.node]] ** 2
+
+    def with_border_scales(self, bits: Mapping[Site, int]) -> Net | None:
+        """Float records to start again from, if the survey shows that they would lose far less."""
+        return with_border_scales(self._placement(bits), self.values)
 
     def attempt(self, bits: Mapping[Site, int]) -> Result:
         """The model with each layer at its width."""
@@ -143,6 +152,13 @@ class Quantizer:
         fits = fit_layers(self.network, self._import(finished({})), chunks, self.uses, schemes, advance)
         model = self._import(final := finished(fits))
         layers = self._describe(model, bits, fits, chosen)
+        if self.settings.winograd:
+            harm = sum(layer.error**2 for layer in layers.values())
+            methods = choose_methods(self.network, model, self.chunks, self.uses, harm)
+            for method in methods:
+                error = (layers[method.site].activation_error ** 2 + method.harm) ** 0.5
+                layers[method.site] = layers[method.site]._replace(activation_error=error)
+            model = self._import(final := with_methods(final, methods)) if methods else model
         return Result(model, bits, len(write(final)), self._errors(model), layers)
 
     def _op(self, site: Site) -> Op:
@@ -182,7 +198,7 @@ class Quantizer:
 
     def _with_plain_rounding(self, net: Net) -> Net:
         """Round the layers that are fitted to no data: deconvolutions, and those of subgraphs."""
-        bits, _, block = self.settings
+        bits, block = self.settings.bits, self.settings.block
         fitted = {site.position for site in self.network.sites}
 
         def rounded(op: Op) -> Op:

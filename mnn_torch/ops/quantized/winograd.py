@@ -42,9 +42,8 @@ class WinogradInt8Conv2d(Int8Conv2d):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.unit, self.tile = unit, unit[0] + self.kernel_size[0] - 1
-        matrices = [_powers(self.tile, size) / np.c_[list(_DIVISORS[self.tile])] for size in self.kernel_size]
-        matrices.append(np.kron(*(_powers(self.tile, size) for size in unit)))
-        tensors = *(torch.from_numpy(item).float() for item in matrices), tile_scale, tile_zero, filter_scale
+        matrices = *(to_filters(self.tile, size) for size in self.kernel_size), from_tiles(self.tile, unit)
+        tensors = *matrices, tile_scale, tile_zero, filter_scale
         names = "filter_rows", "filter_columns", "from_tiles", "tile_scale", "tile_zero", "filter_scale"
         for name, tensor in zip(names, tensors, strict=True):
             self.register_buffer(name, tensor, persistent=False)
@@ -57,10 +56,9 @@ class WinogradInt8Conv2d(Int8Conv2d):
         filters = round_through_(filters + 1e-6 * filters.detach().sign(), "away", -127, 127)
 
         top, left = map(int, self.padding)
-        x = F.pad(steps * self.input_grid.scale, (left, left + self.unit[1] - 1, top, top + self.unit[0] - 1))
-        height, width = x.shape[2] - self.tile + 1, x.shape[3] - self.tile + 1
-        tiles = x.unfold(2, self.tile, self.unit[0]).unfold(3, self.tile, self.unit[1])
-        tiles = _transform(_transform(tiles, 5), 4).flatten(4)
+        height = steps.shape[2] + 2 * top - self.kernel_size[0] + 1
+        width = steps.shape[3] + 2 * left - self.kernel_size[1] + 1
+        tiles = transformed_tiles(steps * self.input_grid.scale, (top, left), self.tile, self.unit)
         tiles = quantize(tiles, 1 / self.tile_scale, self.tile_zero, -127, 127) - self.tile_zero
 
         sums = torch.einsum("oit,nihwt->nothw", filters, tiles)
@@ -68,6 +66,23 @@ class WinogradInt8Conv2d(Int8Conv2d):
         y = F.conv_transpose2d(sums.flatten(0, 1), self.from_tiles.view(-1, 1, *self.unit), None, self.unit)
         y = F.pad(y, (0, width - y.shape[3], 0, height - y.shape[2]))[:, 0].unflatten(0, (-1, len(bias)))
         return y * reciprocal(target.scale) + (divide(bias, target.scale) + target.zero).view(-1, 1, 1)
+
+
+def to_filters(tile: int, size: int) -> Tensor:
+    """The matrix that transforms one axis of a filter."""
+    return torch.from_numpy(_powers(tile, size) / np.c_[list(_DIVISORS[tile])]).float()
+
+
+def from_tiles(tile: int, unit: tuple[int, int]) -> Tensor:
+    """What each position of a tile adds to each of its outputs."""
+    return torch.from_numpy(np.kron(*(_powers(tile, size) for size in unit))).float()
+
+
+def transformed_tiles(x: Tensor, padding: tuple[int, int], tile: int, unit: tuple[int, int]) -> Tensor:
+    """An image as (samples, channels, rows of tiles, columns of tiles, positions)."""
+    top, left = padding
+    x = F.pad(x, (left, left + unit[1] - 1, top, top + unit[0] - 1))
+    return _transform(_transform(x.unfold(2, tile, unit[0]).unfold(3, tile, unit[1]), 5), 4).flatten(4)
 
 
 def _powers(tile: int, count: int) -> np.ndarray:
