@@ -31,7 +31,7 @@ from mnn_torch.runtime import MNNProcess, MNNRuntimeError, jobs
 
 MODELS = (
     *("ultraface-rfb320", "mp-blazeface-tflite", "hyperlpr-backbone320-fp16", "hyperlpr-platecls-fp16"),
-    *("mobilefacenet", "zq-landmark106", "peppa-slim160", "deeplabv3-tflite-2024"),
+    *("mobilefacenet", "zq-landmark106", "peppa-slim160", "peppa-kps-wq", "deeplabv3-tflite-2024"),
 )
 CROPS = defaultdict(lambda: 256, {"hyperlpr-platecls-fp16": 8192})
 """Enough that a few touchy ones do not decide the figure. A classifier errs only where it nearly wavers."""

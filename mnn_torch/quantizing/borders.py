@@ -22,6 +22,8 @@ from .survey import Values
 _WORTH = 4
 """Scale ops must divide the squared error of all grids by this."""
 _HARMLESS = 0.01**2
+_NEAR = 2
+"""No more are added once it is within this factor of what all would leave."""
 _PRODUCTS = 512
 """They may handle one number for every so many of the layers' multiplications."""
 
@@ -81,9 +83,9 @@ def with_border_scales(placement: Placement, values: Mapping[fx.Node, Values]) -
     sizes = {group: sum(network.shapes[end.tensor].numel() for end in borders[group]) for group in gains}
     products = sum(network.result_shape(site).numel() * site.matrix.shape[2] for site in network.sites)
     spare, rest, chosen = products / _PRODUCTS, total, set[int]()
-    average = (total - sum(gains.values())) / max(len(placement.groups), 1)
+    enough = _NEAR * (total - sum(gains.values()))
     for group in sorted(gains, key=lambda group: -gains[group] / max(sizes[group], 1)):
-        if gains[group] > average and sizes[group] <= spare:
+        if rest > enough and gains[group] > 0 and sizes[group] <= spare:
             spare, rest = spare - sizes[group], rest - gains[group]
             chosen.update(end.tensor for end in borders[group])
     return _inserted(network, chosen, placement.layers) if total > max(_WORTH * rest, _HARMLESS) else None

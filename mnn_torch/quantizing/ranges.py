@@ -131,7 +131,10 @@ def _costs(
     for i in (*range(mode + 1, _BINS), *range(mode - 1, -1, -1)):
         slopes[i] = (totals[i] + _PRIOR * slopes[i - 1 if i > mode else i + 1]) / (sizes[i] + _PRIOR)
     # An extreme value may do no harm only because another cancels it, and clipping would end that.
-    least = _LEAST_SLOPE * sums.sum() / counts.sum().clamp(min=1) * ((edges[1:] > 0) | (not rectified))
+    least = _LEAST_SLOPE * sums.sum() * ((edges[1:] > 0) | (not rectified))
+    # The kept values may miss the few places that matter, such as the token that a classifier reads.
+    missed = sum(float(x.harm.sum()) * x.share for x in seen) / 2 - sums.sum()
+    least = least.maximum(missed) / counts.sum().clamp(min=1)
     # Each edge's position on a scale where distance is the change in the outputs.
     warped = torch.cat([sums.new_zeros(1), sums.new_tensor(slopes).maximum(least).sqrt().cumsum(0) * width])
     above = (warped[1:] - warped[:, None]).clamp(min=0) ** 2 @ population

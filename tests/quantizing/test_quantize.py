@@ -84,6 +84,23 @@ def test_a_mask_that_is_joined_to_an_int8_layer_stays_in_float(tmp_path):
     assert distance([torch.from_numpy(y)], [network(x, mask).detach()]) < 0.02
 
 
+class FirstToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Linear(8, 1024)
+
+    def forward(self, x):
+        return self.wide(x).sin().cumsum(1)[:, 0]  # The sum keeps save from dropping the other tokens.
+
+
+def test_a_range_fits_the_one_token_in_many_that_matters(tmp_path):
+    torch.manual_seed(0)
+    network, (data, test) = FirstToken().eval(), torch.randn(12, 1000, 8).split(8)
+    model = quantize(network, data.split(1), progress=False)
+    mnn_torch.save(model, path := tmp_path / "m.mnn")
+    assert distance(in_mnn(path, model, test), in_torch(network, test)) < 0.05
+
+
 def test_wide_filters_are_fitted_in_parts(converted, monkeypatch, tmp_path):
     network, source = converted(Mobile)
     monkeypatch.setattr(fitting, "_WIDEST", 50)

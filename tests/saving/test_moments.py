@@ -31,6 +31,17 @@ def test_pointwise_layers_lose_half_of_what_hqq_does(converted, tmp_path):
     assert errors[0] < 0.5 * errors[1]
 
 
+@pytest.mark.parametrize("width", [8, 1280])
+def test_narrow_and_wide_layers_lose_less_than_hqq(width, tmp_path):
+    torch.manual_seed(0)
+    network, x = nn.Sequential(nn.Conv2d(3, width, 3), nn.ReLU(), nn.Conv2d(width, 64, 1)).eval(), pictures(4)
+    source = oracle.convert_torch(network, {"x": x[:1]}, tmp_path / "float.mnn")
+    theirs = oracle.convert(source, tmp_path / "hqq.mnn", "--weightQuantBits", "4", "--hqq", framework="MNN")
+    mnn_torch.save(model := mnn_torch.load(source), ours := tmp_path / "ours.mnn", weights=4)
+    errors = [distance(in_mnn(path, model, x), in_torch(network, x)) for path in (ours, theirs)]
+    assert errors[0] < 0.75 * errors[1]
+
+
 def test_the_file_depends_on_the_weights_alone(converted, tmp_path):
     model = mnn_torch.load(converted[1])
     mnn_torch.save(model, tmp_path / "a.mnn", weights=4)
