@@ -83,9 +83,10 @@ def with_border_scales(placement: Placement, values: Mapping[fx.Node, Values]) -
     sizes = {group: sum(network.shapes[end.tensor].numel() for end in borders[group]) for group in gains}
     products = sum(network.result_shape(site).numel() * site.matrix.shape[2] for site in network.sites)
     spare, rest, chosen = products / _PRODUCTS, total, set[int]()
-    enough = _NEAR * (total - sum(gains.values()))
+    floor = total - sum(gains.values())
     for group in sorted(gains, key=lambda group: -gains[group] / max(sizes[group], 1)):
-        if rest > enough and gains[group] > 0 and sizes[group] <= spare:
+        # Each must spare more than an average grid would cost at best.
+        if rest > _NEAR * floor and gains[group] > floor / len(placement.groups) and sizes[group] <= spare:
             spare, rest = spare - sizes[group], rest - gains[group]
             chosen.update(end.tensor for end in borders[group])
     return _inserted(network, chosen, placement.layers) if total > max(_WORTH * rest, _HARMLESS) else None
