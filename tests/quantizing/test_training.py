@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,14 +93,13 @@ def scattered(images, labels, copies):
     return pages + 0.3 * torch.randn_like(pages), labels.repeat(copies)
 
 
-@pytest.mark.slow
-def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F811
+def accuracies(digits, path):  # noqa: F811
+    """In MNN, of a new network in each form: before a training run, and after it."""
     (images, labels), (held, answers) = scattered(*digits[0], 40), scattered(*digits[1], 20)
     stages = [nn.Conv2d(1, 12, 4, 2, 1), nn.Conv2d(12, 16, 3), nn.Conv2d(16, 16, 3), nn.Conv2d(16, 16, 1)]
     layers = [part for x in stages for part in (x, nn.BatchNorm2d(x.out_channels), nn.ReLU())]
     network = nn.Sequential(*layers, nn.Conv2d(16, 10, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     fit(network, images, labels, 1200, 1e-2)
-    path = tmp_path / "digits.mnn"
 
     def accuracy(model, **options):
         mnn_torch.save(model, path, **options)
@@ -108,25 +108,30 @@ def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F81
 
     free = [{0: torch.export.Dim.AUTO}]
     full = accuracy(network.eval(), inputs=(images[:2],), input_names=["x"], dynamic_shapes=free)
-    plain = accuracy(imported := mnn_torch.load(path), weights=3)
+    mnn_torch.save(imported := mnn_torch.load(path), path, weights=3)
     keep_rounded(loaded := mnn_torch.load(path))
-    model = quantize(imported, images[::200], weights=3, activations=None, progress=False)
-    assert accuracy(model) - plain > (full - plain) / 2 > 0.5
+    options = {"activations": None, "progress": False}
+    three, two = (quantize(imported, images[::200], weights=bits, **options) for bits in (3, 2))
 
-    def before_and_after(name, start, bits, steps, rate):
+    def before_and_after(start, storage, steps):
         before = accuracy(start)
-        fit(start.train(), images, labels, steps, rate)
+        fit(start.train(), images, labels, steps, 5e-3)
         trained = accuracy(start)
-        print(f"float {full:.1f}%, {bits} bits by {name} {before:.1f}%, trained {trained:.1f}%")
-        assert storages(path) == {f"int{bits}"}
+        assert storages(path) == {storage}
         return before, trained
 
-    fitted, refined = before_and_after("quantize", model, 3, 300, 2e-3)
-    before, trained = before_and_after("save", loaded, 3, 600, 5e-3)
-    assert min(refined, trained) - plain > (full - plain) / 2
-    assert trained > before
-    coarse = quantize(imported, images[::200], weights=2, activations=None, progress=False)
-    before, trained = before_and_after("quantize", coarse, 2, 600, 5e-3)
-    assert trained > before + 0.5
-    if refined <= fitted:
-        pytest.xfail("training should improve on quantize(weights=3), and does not reliably")
+    runs = (loaded, "int3", 600), (three, "int3", 2000), (two, "int2", 2000)
+    found = [before_and_after(*run) for run in runs]
+    return [(full, before_and_after(imported, "float32", 2000)[1]), *found]
+
+
+@pytest.mark.slow
+def test_training_wins_back_what_three_bits_lost(digits, tmp_path):  # noqa: F811
+    """The figures are means of three networks, since one network's swing by half a point."""
+    means = np.mean([accuracies(digits, tmp_path / "digits.mnn") for _ in range(3)], 0)
+    for name, (before, after) in zip(("float", "save, 3", "quantize, 3", "quantize, 2"), means, strict=True):
+        print(f"{name}: {before:.1f}%, trained {after:.1f}%")
+    (full, _), (plain, trained), (fitted, refined), (coarse, recovered) = means
+    assert min(fitted, refined, trained) - plain > (full - plain) / 2 > 0.5
+    assert refined - fitted > max(full - fitted, 0) / 2
+    assert recovered > coarse + 0.5
