@@ -103,11 +103,12 @@ def _inserted(network: Network, tensors: set[int], layers: set[int]) -> Net:
     for op in network.net.oplists:
         is_layer = not layers.isdisjoint(op.output_indexes)
         read = (scaled.get(x, x) if is_layer or x in layers else x for x in op.input_indexes)
-        b.ops.append(replace(op, input_indexes=tuple(read)))
+        b.ops.append(op := replace(op, input_indexes=tuple(read)))
         for old in sorted(tensors.intersection(op.output_indexes)):
             ones = np.ones(network.shapes[old][1], np.float32)
             table = Scale(len(ones), ones, np.zeros_like(ones))
             scaled[old] = new = b.add(OpType.Scale, table, old, name=f"{b.tensors[old]}__scale")
             if old in layers:  # The name may be an output's, so it stays with the numbers.
+                op.name = op.name or b.tensors[old]
                 b.tensors[old], b.tensors[new] = b.tensors[new], b.tensors[old]
     return b.net()

@@ -1,11 +1,13 @@
 """Scale ops between int8 layers and float tensors whose channels differ widely in size."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 import mnn_torch
-from mnn_torch.format import open_model
+from mnn_torch.format import open_model, write
 from mnn_torch.format.schema import OpType
 from mnn_torch.quantizing import borders, learn_scales
 
@@ -86,6 +88,11 @@ def test_an_output_keeps_its_name_and_its_numbers(tmp_path):
     torch.manual_seed(0)
     network, (data, test) = Head().eval(), torch.randn(36, 3, 4, 4).split(32)
     mnn_torch.save(network, path := tmp_path / "float.mnn", (data[:1],), output_names=["raw", "scores"])
-    model, scales = quantized(mnn_torch.load(path), data, path := tmp_path / "m.mnn")
+    net = open_model(path).net
+    path.write_bytes(write(replace(net, oplists=[replace(op, name="") for op in net.oplists])))
+    model, scales = quantized(source := mnn_torch.load(path), data, path := tmp_path / "m.mnn")
+    assert (
+        source.state_dict().keys() < model.state_dict().keys()
+    )  # Layers are then named after their results.
     assert len(scales) == 1 and [spec.name for spec in model.output_specs] == ["raw", "scores"]
     assert distance(in_mnn(path, model, test), in_torch(network, test)) < 0.06
